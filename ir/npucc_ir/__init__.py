@@ -1,0 +1,1 @@
+"""npucc's intermediate representation. Internal: the public API is the `npucc` package."""

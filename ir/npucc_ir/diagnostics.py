@@ -1,0 +1,159 @@
+"""Diagnostics are data with stable codes; `render` is their plain-text form."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from npucc_ir.graph import Node
+
+Severity = Literal["error", "warning", "note"]
+
+
+class Code(StrEnum):
+    """The letter gives the severity, and the first digit the stage. docs/diagnostics.md has all."""
+
+    BAD_OPTION = "E001"
+    UNKNOWN_TARGET = "E002"
+    BAD_TARGET = "E003"
+    UNREADABLE_FILE = "E004"
+    BAD_SOURCE = "E005"
+    BAD_SELECTOR = "E006"
+    INTERNAL = "E099"
+
+    FORWARD_RAISED = "E101"
+    NOT_CAPTURABLE = "E102"
+    NO_WEIGHTS = "E103"
+    WEIGHT_DEPENDENT_GUARD = "W101"
+    TRAINING_MODE = "W102"
+    FOLD_RAISED = "W103"
+    ATTRIBUTE_CHANGED = "W104"
+
+    NO_DEVICE = "E201"
+    STRICT = "E202"
+    ILLEGAL_PIN = "E203"
+    CONFLICT = "E204"
+
+    BAD_CALIBRATION = "E301"
+    NO_CALIBRATION = "W301"
+
+    BAD_ARTIFACT = "E401"
+    WRITE_FAILED = "E402"
+    MISSING_CUSTOM_OPS = "E403"
+    DRY_RUN = "E404"
+
+    BAD_INPUT = "E501"
+    GUARD_FAILED = "E502"
+    KERNEL_FAILED = "E503"
+    MISMATCH = "E504"
+
+    @property
+    def severity(self) -> Severity:
+        severities: dict[str, Severity] = {"E": "error", "W": "warning", "N": "note"}
+        return severities[self.value[0]]
+
+
+@dataclass(frozen=True)
+class Place:
+    """A node as a diagnostic shows it, with labelled remarks such as each device's reason."""
+
+    name: str
+    op: str
+    types: str
+    module: str
+    source: str
+    remarks: tuple[tuple[str, str], ...] = ()
+
+    @staticmethod
+    def of(node: Node, remarks: Iterable[tuple[str, str]] = ()) -> Place:
+        types = ", ".join(map(str, node.operand_types))
+        if node.results:
+            types += " -> " + ", ".join(map(str, node.result_types))
+        site = node.origin.site
+        return Place(node.name, node.op.label, types, site.module, site.source, tuple(remarks))
+
+
+@dataclass(frozen=True)
+class Diagnostic:
+    code: str
+    severity: Severity
+    message: str
+    nodes: tuple[str, ...] = ()
+    places: tuple[Place, ...] = ()
+    help: str = ""
+
+    def __str__(self) -> str:
+        return render(self)
+
+
+def diagnostic(
+    code: Code, message: str, *, help: str = "", places: Iterable[Place] = ()
+) -> Diagnostic:
+    places = tuple(places)
+    names = tuple(place.name for place in places)
+    return Diagnostic(code.value, code.severity, message, names, places, help)
+
+
+class NpuccError(Exception):
+    """A diagnosed failure. `report` is set if the graph was captured but could not be colored."""
+
+    def __init__(self, *diagnostics: Diagnostic, report: Any = None) -> None:
+        super().__init__(*diagnostics)
+        self.diagnostics = list(diagnostics)
+        self.report = report
+
+    def __str__(self) -> str:
+        return "\n\n".join(map(render, self.diagnostics))
+
+
+def error(code: Code, message: str, *, help: str = "", places: Iterable[Place] = ()) -> NpuccError:
+    return NpuccError(diagnostic(code, message, help=help, places=places))
+
+
+def render(diagnostic: Diagnostic) -> str:
+    lines = [f"{diagnostic.severity}[{diagnostic.code}]: {diagnostic.message}"]
+    if diagnostic.places:
+        lines.append("")
+    said: tuple[tuple[str, str], ...] = ()
+    for place in diagnostic.places:
+        lines.append(f"  {place.name}  {place.op}  {place.types}")
+        if place.module or place.source:
+            lines.append(f"    in  {location(place.module, place.source)}")
+        if place.remarks != said:  # a run of nodes with the same remarks gives them once
+            lines += [f"    {label:<5} {text}" for label, text in place.remarks]
+            said = place.remarks
+    if diagnostic.help:
+        lines += [""] * bool(diagnostic.places) + [f"  help: {diagnostic.help}"]
+    return "\n".join(map(printable, lines))
+
+
+def location(module: str, source: str) -> str:
+    return (module or "<model>") + (f"  ({source})" if source else "")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a name can't act on the terminal that shows it."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def describe(exception: BaseException, limit: int = 400) -> str:
+    """An exception from someone else's code, on one line."""
+    text = " ".join(str(exception).split())
+    text = text if len(text) <= limit else text[:limit] + "..."
+    return f"{type(exception).__name__}: {text}" if text else type(exception).__name__
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "s")
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A question that names the choices nearest to `word`, or "" if none is near."""
+    nearest = difflib.get_close_matches(word, sorted(set(choices)), n=3)
+    return f"did you mean {' or '.join(nearest)}?" if nearest else ""

@@ -1,0 +1,63 @@
+"""Ops that only the host runs: guards, and calls that the IR doesn't define."""
+
+from __future__ import annotations
+
+from npucc_ir.ops.base import MANY, Op, Types, require
+from npucc_ir.types import TensorType
+
+
+class Guard(Op):
+    """Fails the call unless its first operand equals the second, which capture handed to Python."""
+
+    arity = range(2, 3)
+
+    @property
+    def must_run(self) -> bool:
+        return True
+
+    def infer(self, operands: Types) -> Types:
+        require(operands[0] == operands[1], "the expected value must have the operand's type")
+        return ()
+
+
+class Opaque(Op):
+    """A PyTorch operator, called as it was captured."""
+
+    target: str  # such as aten::cumsum.default
+    arguments: str  # JSON, in which {"operand": n} stands for an operand
+    results: tuple[TensorType, ...]
+    counted_macs: int = 0
+    # Why an operator that the IR defines was left opaque here.
+    refusal: str = ""
+    # The shapes of its results depend on data. They are checked at every call, like a guard.
+    checks_shape: bool = False
+    is_random: bool = False
+    # Results that nothing reads. PyTorch's shape-only kernels often misjudge such by-products.
+    unread: tuple[int, ...] = ()
+    arity = range(MANY)
+
+    @property
+    def label(self) -> str:
+        return self.target.rpartition(".")[0]
+
+    @property
+    def stem(self) -> str:
+        return self.label.partition("::")[2].strip("_")
+
+    @property
+    def is_custom(self) -> bool:
+        return not self.target.startswith(("aten::", "prims::"))
+
+    @property
+    def must_run(self) -> bool:
+        return self.checks_shape or not self.results
+
+    @property
+    def is_deterministic(self) -> bool:
+        return not self.is_random
+
+    def infer(self, operands: Types) -> Types:
+        return self.results
+
+    def macs(self, operands: Types, results: Types) -> int:
+        return self.counted_macs

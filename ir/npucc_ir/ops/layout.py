@@ -1,0 +1,163 @@
+"""Ops that rearrange, select or place elements without computing on them."""
+
+from __future__ import annotations
+
+import math
+
+from npucc_ir.ops.base import (
+    MANY,
+    Op,
+    Types,
+    Unit,
+    broadcast_shape,
+    require,
+    require_axis,
+    require_same_dtype,
+)
+from npucc_ir.types import DType, Shape, TensorType
+
+
+class Move(Op, abstract=True):
+    unit = Unit.MOVE
+
+    def vector_work(self, operands: Types, results: Types) -> int:
+        return results[0].elements
+
+
+class Reshape(Move):
+    shape: Shape
+
+    def infer(self, operands: Types) -> TensorType:
+        fits = min(self.shape, default=0) >= 0 and math.prod(self.shape) == operands[0].elements
+        require(fits, "the number of elements must not change")
+        return operands[0].with_shape(self.shape)
+
+    def vector_work(self, operands: Types, results: Types) -> int:
+        return 0
+
+
+class Transpose(Move):
+    order: tuple[int, ...]
+
+    def infer(self, operands: Types) -> TensorType:
+        (x,) = operands
+        require(sorted(self.order) == list(range(x.rank)), "the order must permute all axes")
+        return x.with_shape(x.shape[axis] for axis in self.order)
+
+
+class Expand(Move):
+    shape: Shape
+
+    def infer(self, operands: Types) -> TensorType:
+        (x,) = operands
+        require(broadcast_shape(x.shape, self.shape) == self.shape, "only axes of size 1 can grow")
+        return x.with_shape(self.shape)
+
+
+class Slice(Move):
+    axis: int
+    start: int
+    stop: int
+    step: int = 1
+
+    def infer(self, operands: Types) -> TensorType:
+        (x,) = operands
+        require_axis(self.axis, x)
+        inside = 0 <= self.start <= self.stop <= x.shape[self.axis] and self.step > 0
+        require(inside, "the bounds must lie inside the axis")
+        return x.with_axis(self.axis, len(range(self.start, self.stop, self.step)))
+
+
+class Concat(Op):
+    axis: int
+    arity = range(1, MANY)
+
+    def infer(self, operands: Types) -> TensorType:
+        for operand in operands:
+            require_axis(self.axis, operand)
+        rest = {t.with_axis(self.axis, 0) for t in operands}
+        require(len(rest) == 1, "operands may differ along the axis only")
+        return operands[0].with_axis(self.axis, sum(t.shape[self.axis] for t in operands))
+
+
+class Pad(Op):
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+    value: float = 0
+
+    def infer(self, operands: Types) -> TensorType:
+        (x,) = operands
+        require(len(self.before) == len(self.after) == x.rank, "every axis needs its amounts")
+        require(min(self.before + self.after, default=0) >= 0, "amounts must not be negative")
+        return x.with_shape(map(sum, zip(self.before, x.shape, self.after, strict=True)))
+
+
+def _index_shape(indices: Types) -> Shape:
+    require(all(t.dtype.is_integer for t in indices), "indices must be integers")
+    return broadcast_shape(*(t.shape for t in indices))
+
+
+class GatherNd(Move):
+    """`x[..., i, j]`: consecutive axes from `axis` on, indexed by tensors that broadcast."""
+
+    axis: int
+    arity = range(2, MANY)
+
+    def infer(self, operands: Types) -> TensorType:
+        x, *indices = operands
+        end = self.axis + len(indices)
+        require_axis(end - 1, x)
+        return x.with_shape(x.shape[: self.axis] + _index_shape(indices) + x.shape[end:])
+
+
+class Gather(GatherNd):
+    """`x[..., index]` along one axis. A negative index counts from the end."""
+
+    arity = range(2, 3)
+
+
+class GatherElements(Move):
+    axis: int
+    arity = range(2, 3)
+
+    def infer(self, operands: Types) -> TensorType:
+        x, index = operands
+        require_axis(self.axis, x)
+        require(index.rank == x.rank, "the index must have the operand's rank")
+        return x.with_shape(_index_shape([index]))
+
+
+class Embedding(Move):
+    arity = range(2, 3)
+
+    def infer(self, operands: Types) -> TensorType:
+        table, ids = operands
+        require(table.rank == 2, "the table must be a matrix")
+        return table.with_shape((*_index_shape([ids]), table.shape[1]))
+
+
+class ScatterNd(Op):
+    """A copy of `x` with `x[i, j] = values`; the operands are x, values and the indices."""
+
+    arity = range(3, MANY)
+
+    def infer(self, operands: Types) -> TensorType:
+        x, values, *indices = operands
+        require_same_dtype([x, values])
+        require_axis(len(indices) - 1, x)
+        written = _index_shape(indices) + x.shape[len(indices) :]
+        require(broadcast_shape(values.shape, written) == written, "values must fit their place")
+        return x
+
+
+class MaskedScatter(Op):
+    """A copy of `x` whose masked elements are taken, in order, from a source."""
+
+    arity = range(3, 4)
+
+    def infer(self, operands: Types) -> TensorType:
+        x, mask, source = operands
+        require_same_dtype([x, source])
+        require(mask.dtype is DType.BOOL, "the mask must be boolean")
+        require(broadcast_shape(x.shape, mask.shape) == x.shape, "the mask must fit the operand")
+        return x

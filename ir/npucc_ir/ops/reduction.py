@@ -1,0 +1,112 @@
+"""Ops that combine elements along axes: reductions, softmax, norms and top-k."""
+
+from __future__ import annotations
+
+from npucc_ir.ops.base import Op, Types, require, require_axis
+from npucc_ir.types import DType, TensorType
+
+
+class Reduce(Op, abstract=True):
+    """The reduced axes stay, with size 1."""
+
+    axes: tuple[int, ...]
+
+    def infer(self, operands: Types) -> TensorType:
+        (x,) = operands
+        require(self.axes and list(self.axes) == sorted(set(self.axes)), "axes must be ascending")
+        for axis in self.axes:
+            require_axis(axis, x)
+            x = x.with_axis(axis, 1)
+        return x
+
+
+# fmt: off
+class ReduceSum(Reduce): ...
+class ReduceMean(Reduce): ...
+class ReduceMax(Reduce): ...
+class ReduceMin(Reduce): ...
+class ReduceProd(Reduce): ...
+class ReduceL2(Reduce): ...
+# fmt: on
+
+
+class Normalizing(Op, abstract=True):
+    def vector_work(self, operands: Types, results: Types) -> int:
+        return 2 * results[0].elements  # one pass for the statistic and one to apply it
+
+
+class AxisNormalizing(Normalizing, abstract=True):
+    axis: int
+
+    def infer(self, operands: Types) -> TensorType:
+        require_axis(self.axis, operands[0])
+        require(operands[0].dtype.is_float, "the operand must be floating-point")
+        return operands[0]
+
+
+# fmt: off
+class Softmax(AxisNormalizing): ...
+class LogSoftmax(AxisNormalizing): ...
+# fmt: on
+
+
+def _per_feature(operands: Types, axis: int) -> TensorType:
+    x, *parameters = operands
+    require_axis(axis, x)
+    require(all(t.dtype.is_float for t in operands), "operands must be floating-point")
+    require(all(t.shape == (x.shape[axis],) for t in parameters), "one parameter a feature")
+    return x
+
+
+class LayerNorm(Normalizing):
+    """Over the last axis, in at least 32 bits; then an optional weight and an optional bias."""
+
+    eps: float
+    arity = range(1, 4)
+
+    def infer(self, operands: Types) -> TensorType:
+        return _per_feature(operands, operands[0].rank - 1)
+
+
+class RmsNorm(Normalizing):
+    """Over the last axis, in at least 32 bits; an optional weight applies in its own type."""
+
+    eps: float
+    arity = range(1, 3)
+
+    def infer(self, operands: Types) -> TensorType:
+        return _per_feature(operands, operands[0].rank - 1)
+
+
+class GroupNorm(Normalizing):
+    groups: int
+    eps: float
+    arity = range(1, 4)
+
+    def infer(self, operands: Types) -> TensorType:
+        x = _per_feature(operands, 1)
+        require(self.groups > 0 and x.shape[1] % self.groups == 0, "groups must divide channels")
+        return x
+
+
+class BatchNorm(Op):
+    """`x * scale + shift` along axis 1, with the running statistics already in both."""
+
+    arity = range(3, 4)
+
+    def infer(self, operands: Types) -> TensorType:
+        return _per_feature(operands, 1)
+
+
+class Topk(Op):
+    k: int
+    axis: int
+    largest: bool = True
+    sorted: bool = True
+
+    def infer(self, operands: Types) -> Types:
+        (x,) = operands
+        require_axis(self.axis, x)
+        require(0 <= self.k <= x.shape[self.axis], "k must not exceed the axis")
+        values = x.with_axis(self.axis, self.k)
+        return values, values.with_dtype(DType.I64)

@@ -1,0 +1,1 @@
+"""The `.nxq` file: what it holds, and how it is written and read. Nothing here needs torch."""

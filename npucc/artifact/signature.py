@@ -1,0 +1,45 @@
+"""How a Python call maps to the graph's flat inputs and outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import BaseModel
+
+from npucc_ir.diagnostics import Code, error
+
+# A nest of containers as JSON, in which {"tensor": n} is the graph's nth input or output.
+Structure = dict[str, Any]
+
+
+class Write(BaseModel):
+    """After a call, graph input `input` takes the value of graph output `output`."""
+
+    input: int
+    output: int
+
+
+class Signature(BaseModel):
+    positional: list[str]  # the names that positional arguments take, in order
+    arguments: dict[str, Structure]
+    result: Structure
+    # Arguments that `forward` changes in place: containers such as a cache, and single tensors.
+    updated_arguments: dict[str, Structure] = {}
+    written_inputs: list[Write] = []
+    # Buffers that carry over from call to call. They are the graph's last inputs.
+    state: list[Write] = []
+
+
+def name_arguments(
+    positional: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    if len(args) > len(positional):
+        raise error(
+            Code.BAD_INPUT,
+            f"the model takes {len(positional)} positional inputs, and {len(args)} were given",
+        )
+    named = dict(zip(positional, args, strict=False))
+    if twice := sorted(named.keys() & kwargs.keys()):
+        raise error(Code.BAD_INPUT, f"input {twice[0]} was given by position and by name")
+    return named | dict(kwargs)

@@ -1,0 +1,175 @@
+"""Runs an unmodified model once, on stand-ins, and returns what it did as an FX graph."""
+
+from __future__ import annotations
+
+import inspect
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch._C import DispatchKey, DispatchKeySet
+
+from npucc.artifact.signature import Signature, Write, name_arguments
+from npucc.frontend.aliasing import Slot
+from npucc.frontend.callsite import CallSites
+from npucc.frontend.layouts import Layout
+from npucc.frontend.model_tensors import ModelTensors, shares_memory
+from npucc.frontend.reads import ValueReads
+from npucc.frontend.recorder import Recorder
+from npucc.frontend.stand_in import StandIn
+from npucc.frontend.trace import Role, Source, Trace
+from npucc.runtime import structure
+from npucc_ir.diagnostics import Code, Diagnostic, NpuccError, describe, diagnostic, error, location
+
+
+@dataclass
+class Capture:
+    graph: fx.Graph
+    inputs: list[fx.Node]  # the call's tensors, then the state
+    outputs: list[fx.Node]
+    signature: Signature
+    warnings: list[Diagnostic]
+
+
+def capture(
+    model: nn.Module,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    forward: Callable[..., Any] | None = None,
+) -> Capture:
+    """Capture a call of `model`, or of `forward`, which is one of its methods."""
+    positional = _positional_names(forward or model.forward, len(args))
+    arguments = name_arguments(positional, args, kwargs)
+    trace = Trace(CallSites(model))
+    tensors = ModelTensors(model, trace)
+    recorder = Recorder(trace, tensors.adopt)
+    warnings = _training_warning(model)
+
+    with _capturing(), tensors.standing_in():
+        call = _Call(arguments, trace)
+        own_args = [call.arguments[name] for name in positional[: len(args)]]
+        own_kwargs = {name: call.arguments[name] for name in kwargs}
+        try:
+            with recorder, ValueReads(recorder):
+                result = (forward or model)(*own_args, **own_kwargs)
+        except NpuccError:
+            raise
+        except Exception as failure:
+            raise _forward_failure(failure, trace.sites) from failure
+        state = tensors.state(recorder.stand_in)
+        signature = call.finish(positional, result, state, recorder)
+        warnings += [*trace.warnings.values(), *tensors.changed_attributes()]
+    trace.graph.output(call.outputs)
+    inputs = [slot.first_node for slot in call.slots] + list(state)
+    return Capture(trace.graph, inputs, call.outputs, signature, warnings)
+
+
+class _Call:
+    """The model's own copy of its arguments, so that the caller's are never changed."""
+
+    def __init__(self, arguments: Mapping[str, Any], trace: Trace) -> None:
+        self._trace = trace
+        self._examples: list[tuple[str, Tensor]] = []
+        self.slots: list[Slot] = []
+        self.outputs: list[fx.Node] = []
+        self._structures = {
+            name: structure.describe(argument, name, self._add_input)
+            for name, argument in arguments.items()
+        }
+        self._stand_ins = [StandIn(slot) for slot in self.slots]
+        self.arguments = structure.with_tensors(dict(arguments), iter(self._stand_ins))
+
+    def _add_input(self, name: str, example: Tensor) -> int:
+        load = None if example.is_meta else lambda: example.detach().cpu()
+        node = self._trace.leaf(Source(name, Role.INPUT, load), Layout.dense(example))
+        self._examples.append((name, example))
+        self.slots.append(Slot(self._trace, node))
+        return len(self.slots) - 1
+
+    def _add_output(self, node: fx.Node) -> int:
+        self.outputs.append(node)
+        return len(self.outputs) - 1
+
+    def finish(
+        self, positional: list[str], result: Any, state: Mapping[fx.Node, fx.Node], recorder: Recorder
+    ) -> Signature:
+        def as_output(_: str, tensor: Tensor) -> int:
+            return self._add_output(recorder.node(tensor))
+
+        numbers = {id(stand_in): number for number, stand_in in enumerate(self._stand_ins)}
+        signature = Signature(
+            positional=positional,
+            arguments=self._structures,
+            result=structure.describe(result, "", as_output),
+        )
+        for leaf in structure.leaves(signature.result):
+            if "other" in leaf:
+                message = f"forward returns a {leaf['other']}, which an artifact can't store"
+                raise error(Code.NOT_CAPTURABLE, message, help="return tensors and plain values")
+        for name, argument in self.arguments.items():
+            now = structure.describe(argument, name, lambda _, t: numbers.get(id(t), -1))
+            if now != self._structures[name]:
+                signature.updated_arguments[name] = structure.describe(argument, name, as_output)
+        for number, slot in enumerate(self.slots):
+            if slot.writes:
+                self._refuse_shared_memory(number)
+                write = Write(input=number, output=self._add_output(slot.node))
+                signature.written_inputs.append(write)
+        for number, new in enumerate(state.values(), len(self.slots)):
+            signature.state.append(Write(input=number, output=self._add_output(new)))
+        return signature
+
+    def _refuse_shared_memory(self, written: int) -> None:
+        name, example = self._examples[written]
+        for other_name, other in self._examples:
+            if other_name != name and shares_memory(example, other):
+                message = f"forward writes to input {name}, which shares memory with {other_name}"
+                raise error(Code.NOT_CAPTURABLE, message, help="pass a clone")
+
+
+@contextmanager
+def _capturing() -> Iterator[None]:
+    # Libraries skip their data-dependent shortcuts, such as dropping an all-ones mask, while
+    # `torch.compiler.is_compiling()`. There is no public way to set it.
+    was_compiling, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    try:
+        # In inference mode `linear`, SDPA and `gru` arrive whole. Autograd's view tracking must be
+        # off as well, or it would tie stand-ins to the caller's tensors.
+        with (
+            torch.inference_mode(),
+            torch._C._ExcludeDispatchKeyGuard(DispatchKeySet(DispatchKey.ADInplaceOrView)),
+            torch.random.fork_rng(devices=[]),
+            torch.compiler.set_stance("force_eager"),  # for compiled parts, and `torch.cond`
+        ):
+            yield
+    finally:
+        torch.compiler._is_compiling_flag = was_compiling
+
+
+def _positional_names(forward: Callable[..., Any], given: int) -> list[str]:
+    try:
+        parameters = list(inspect.signature(forward).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return names + [f"arg{position}" for position in range(len(names), given)]
+
+
+def _training_warning(model: nn.Module) -> list[Diagnostic]:
+    if not any(module.training for module in model.modules()):
+        return []
+    message = "the model is in training mode, and was compiled as in evaluation mode"
+    return [diagnostic(Code.TRAINING_MODE, message, help="call model.eval() first")]
+
+
+def _forward_failure(failure: Exception, sites: CallSites) -> NpuccError:
+    place = location(*sites.locate(reversed(list(traceback.walk_tb(failure.__traceback__)))))
+    return error(
+        Code.FORWARD_RAISED,
+        f"the model raised {describe(failure)}, in {place}",
+        help="check that the model runs in PyTorch on these inputs; --debug shows the traceback",
+    )

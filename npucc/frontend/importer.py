@@ -1,0 +1,129 @@
+"""Translates a captured FX graph into the IR. A call that has no lowering stays, opaque."""
+
+from __future__ import annotations
+
+import operator as python_operators
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
+
+from npucc.artifact.signature import Signature
+from npucc.frontend.capture import Capture
+from npucc.frontend.layouts import Layout, map_nested
+from npucc.frontend.lower import Lowerer, Unsupported, lower
+from npucc.frontend.trace import Role, Source, bind_arguments, guard, layout_of
+from npucc.runtime.kernels.host import encode_arguments, operator_name
+from npucc.runtime.torch_types import ir_dtype, to_literal
+from npucc_ir import ops
+from npucc_ir.graph import Graph, Value
+from npucc_ir.origin import Origin, Site
+from npucc_ir.tensors import Weight
+from npucc_ir.types import TensorType
+
+
+@dataclass
+class Program:
+    graph: Graph
+    signature: Signature
+    initial_state: list[Value]
+
+
+def import_capture(capture: Capture) -> Program:
+    graph = Graph()
+    values: dict[fx.Node, Any] = {
+        node: graph.add_input(node.meta["source"].name, _type(layout_of(node)))
+        for node in capture.inputs
+    }
+    for node in capture.graph.nodes:
+        if node.op == "get_attr" and node.users and node not in values:
+            values[node] = _constant(node)
+        elif node.op == "call_function":
+            args, kwargs = map_nested((node.args, node.kwargs), fx.Node, values.__getitem__)
+            values[node] = _import_call(graph, node, args, kwargs)
+    for node in capture.outputs:
+        graph.add_output(values[node])
+    graph.erase_if_dead(graph.nodes)
+    graph.assign_names()
+    state = [_constant(capture.inputs[write.input]) for write in capture.signature.state]
+    return Program(graph, capture.signature, state)
+
+
+def _type(layout: Layout) -> TensorType:
+    return TensorType(ir_dtype(layout.dtype), layout.shape)
+
+
+def _constant(node: fx.Node) -> Value:
+    source: Source = node.meta["source"]
+    if source.role is Role.STRUCTURE and source.load is not None:
+        return to_literal(source.load())
+    return Value(_type(layout_of(node)), data=Weight(source.name, source.load))
+
+
+def _import_call(graph: Graph, node: fx.Node, args: Any, kwargs: Any) -> Any:
+    if node.target is python_operators.getitem:
+        return args[0][args[1]]
+    result_types = map_nested(node.meta["layout"], Layout, _type)
+    types = [leaf for leaf in tree_leaves(result_types) if isinstance(leaf, TensorType)]
+    b = Lowerer(graph, types)
+    b.origin = Origin(Site(node.name, node.meta["module"], node.meta["line"]))
+    if node.target is guard:
+        return b.node(ops.Guard(), *args)
+    assert isinstance(node.target, OpOverload)
+    if not types and node.target._schema.returns:
+        return None  # a question about shapes, which capture has answered
+    arguments = bind_arguments(node.target, args, kwargs)
+    try:
+        results = iter(lower(b, node.target, arguments))
+    except Unsupported as refusal:
+        b.roll_back()
+        results = iter(_opaque(b, node, node.target, arguments, str(refusal)))
+    return map_nested(result_types, TensorType, lambda _: next(results))
+
+
+def _opaque(
+    b: Lowerer, node: fx.Node, operator: OpOverload, arguments: dict[str, Any], refusal: str
+) -> list[Value]:
+    operands: list[Value] = []
+
+    def operand_index(argument: Any) -> int:
+        if not isinstance(argument, Value):
+            raise b.cannot_store(operator, argument)
+        operands.append(argument)
+        return len(operands) - 1
+
+    checks_shape = node.meta.get("checks_shape", False)
+    op = ops.Opaque(
+        operator_name(operator),
+        encode_arguments(arguments, operand_index),
+        tuple(b.result_types),
+        counted_macs=0 if checks_shape else _count_macs(node, operator),
+        refusal=refusal,
+        checks_shape=checks_shape,
+        is_random=torch.Tag.nondeterministic_seeded in operator.tags,
+        unread=() if checks_shape else _unread_results(node),
+    )
+    return b.node(op, *operands).results
+
+
+def _unread_results(node: fx.Node) -> tuple[int, ...]:
+    layouts = node.meta["layout"]
+    if isinstance(layouts, Layout | None) or not all(isinstance(x, Layout) for x in layouts):
+        return ()
+    return tuple(index for index, item in enumerate(node.users) if not item.users)
+
+
+def _count_macs(node: fx.Node, operator: OpOverload) -> int:
+    """Matrix work left on the host counts too, or the NPU's share would flatter."""
+    counter = FlopCounterMode(display=False)
+    is_composite = operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    if not is_composite and operator.overloadpacket not in counter.flop_registry:
+        return 0
+    args, kwargs = map_nested((node.args, node.kwargs), fx.Node, lambda n: layout_of(n).meta_tensor())
+    with counter, torch.no_grad():
+        operator(*args, **kwargs)
+    return int(counter.get_total_flops()) // 2

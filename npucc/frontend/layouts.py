@@ -1,0 +1,76 @@
+"""Infers the layouts of an operator's results without computing them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch._ops import OpOverload
+
+from npucc_ir.types import Shape
+
+_META = torch.device("meta")
+
+
+class Layout(NamedTuple):
+    """Strides matter: they decide whether `reshape` or `contiguous` gives an alias or a copy."""
+
+    dtype: torch.dtype
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> Layout:
+        offset = int(tensor.storage_offset())
+        return Layout(tensor.dtype, tuple(tensor.shape), tensor.stride(), offset)
+
+    @staticmethod
+    def dense(tensor: torch.Tensor) -> Layout:
+        return Layout.of(torch.empty_like(tensor, device=_META))
+
+    @property
+    def extent(self) -> int:
+        """The elements of storage that it needs."""
+        if 0 in self.shape:
+            return self.offset
+        return self.offset + 1 + sum((n - 1) * s for n, s in zip(self.shape, self.strides, strict=True))
+
+    def contiguous(self) -> Layout:
+        return Layout.of(torch.empty(self.shape, dtype=self.dtype, device=_META))
+
+    def meta_tensor(self) -> torch.Tensor:
+        return self.view_of(torch.empty(self.extent, dtype=self.dtype, device=_META))
+
+    def view_of(self, storage: torch.Tensor) -> torch.Tensor:
+        return storage.as_strided(self.shape, self.strides, self.offset)
+
+
+def map_nested(item: Any, kind: type, function: Callable[[Any], Any]) -> Any:
+    """Apply `function` to each `kind` in an operator's arguments or results. Lists become tuples."""
+    if isinstance(item, kind):
+        return function(item)
+    if isinstance(item, dict):
+        return {key: map_nested(part, kind, function) for key, part in item.items()}
+    if isinstance(item, list | tuple) and not isinstance(item, Layout):
+        return tuple(map_nested(part, kind, function) for part in item)
+    return item
+
+
+class LayoutInference:
+    """Runs operators on meta tensors. Many such kernels are slow Python, and layers repeat."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Any] = {}
+
+    def __call__(self, operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The results, with layouts for tensors, as in the arguments. Raises what the kernel does."""
+        key = (operator, repr(args), repr(kwargs))  # unlike ==, repr tells 1 from 1.0 and True
+        if key not in self._known:
+            args, kwargs = map_nested((args, kwargs), Layout, Layout.meta_tensor)
+            args, kwargs = map_nested((args, kwargs), torch.device, lambda _: _META)
+            if any(a.name == "device" and a.kwarg_only for a in operator._schema.arguments):
+                kwargs["device"] = _META
+            self._known[key] = map_nested(operator(*args, **kwargs), torch.Tensor, Layout.of)
+        return self._known[key]

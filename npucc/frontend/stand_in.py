@@ -1,0 +1,48 @@
+"""The tensor without data that the model computes with during capture."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from npucc.frontend.aliasing import Slot
+from npucc.frontend.layouts import map_nested
+
+
+class StandIn(torch.Tensor):
+    slot: Slot
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls: type[StandIn], slot: Slot) -> StandIn:
+        dtype, shape, strides, offset = slot.layout
+        stand_in = torch.Tensor._make_wrapper_subclass(
+            cls, shape, strides, offset, dtype=dtype, device=torch.device("cpu")
+        )
+        stand_in.slot = slot
+        return stand_in
+
+    def __init__(self, slot: Slot) -> None:
+        pass
+
+    def become(self, slot: Slot) -> None:
+        """Take another shape and value in place, as `t_()` and `.data = ...` do."""
+        with torch._C.DisableTorchFunction():
+            self.data = StandIn(slot)
+        self.slot = slot
+
+    # The rest serves a stand-in that outlives its capture, in an `lru_cache` for example.
+
+    def real(self) -> torch.Tensor:
+        tensor: torch.Tensor = self.slot.trace.value(self.slot.node)
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = map_nested((args, kwargs or {}), StandIn, lambda each: each.real().clone())
+        return func(*args, **kwargs)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"tensor(<{self.slot.first_node.name}, being captured>)"

@@ -1,0 +1,187 @@
+"""The functional FX graph that capture builds, and the lazy evaluation of its nodes."""
+
+from __future__ import annotations
+
+import math
+import operator as python_operators
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+
+from npucc.frontend.callsite import CallSites
+from npucc.frontend.layouts import Layout, LayoutInference, map_nested
+from npucc.runtime.kernels.host import written_arguments
+from npucc_ir.diagnostics import Code, Diagnostic, NpuccError, diagnostic, error, location
+
+aten = torch.ops.aten
+
+
+class Role(Enum):
+    INPUT = "input"
+    WEIGHT = "weight"  # learned: its value is not read before coloring
+    STRUCTURE = "structure"  # an index, a mask, a table of frequencies
+
+
+@dataclass
+class Source:
+    """A tensor that enters the graph. `load` is None if it has no data."""
+
+    name: str
+    role: Role
+    load: Callable[[], torch.Tensor] | None
+
+
+def guard(actual: torch.Tensor, expected: torch.Tensor) -> None:
+    """The FX target of a guard."""
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def bind_arguments(operator: OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:
+    names = (argument.name for argument in operator._schema.arguments)
+    return dict(zip(names, args, strict=False)) | dict(kwargs)
+
+
+class Trace:
+    """Node metadata: `layout`, `module` and `line`; `source` on leaves; `weighted` if it depends
+    on weights; `checks_shape` if only running it gave its layout.
+
+    A call that writes to arguments stands for one that writes to copies and returns those too.
+    """
+
+    def __init__(self, sites: CallSites) -> None:
+        self.graph = fx.Graph()
+        self.sites = sites
+        self.infer = LayoutInference()
+        self.warnings: dict[str, Diagnostic] = {}
+        self._values: dict[fx.Node, Any] = {}
+        self._guarded: set[fx.Node] = set()
+
+    def leaf(self, source: Source, layout: Layout) -> fx.Node:
+        is_input = source.role is Role.INPUT
+        node = self.graph.placeholder("input") if is_input else self.graph.create_node("get_attr", "tensor")
+        node.meta.update(source=source, layout=layout, weighted=source.role is Role.WEIGHT)
+        return node
+
+    def constant(self, tensor: torch.Tensor) -> fx.Node:
+        return self.leaf(Source("", Role.STRUCTURE, lambda: tensor), Layout.dense(tensor))
+
+    def call(self, operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
+        """Record a call on nodes. Returns its results, with nodes for tensors."""
+        try:
+            layouts = self.infer(operator, *map_nested((args, kwargs), fx.Node, layout_of))
+        except Exception as failure:
+            return self._call_for_real(operator, args, kwargs, failure)
+        return self.record(operator, args, kwargs, layouts)
+
+    def record(self, operator: OpOverload, args: Any, kwargs: Any, layouts: Any) -> Any:
+        if written := written_arguments(operator):
+            arguments = bind_arguments(operator, args, kwargs)
+            layouts = (layouts, *(layout_of(arguments[name]) for name in written))
+        return self._unpack(self._add(operator, args, kwargs), layouts)
+
+    def _add(self, target: Any, args: Any, kwargs: Any) -> fx.Node:
+        name = target.__name__.partition(".")[0]
+        node = self.graph.create_node("call_function", target, tuple(args), kwargs, name)
+        node.meta["module"], node.meta["line"] = self.sites.current()
+        node.meta["weighted"] = any(each.meta["weighted"] for each in node.all_input_nodes)
+        return node
+
+    def _unpack(self, node: fx.Node, layouts: Any) -> Any:
+        node.meta["layout"] = layouts
+        if isinstance(layouts, Layout):
+            return node
+        if not isinstance(layouts, tuple):
+            return layouts
+        return tuple(
+            self._unpack(self._add(python_operators.getitem, (node, index), {}), part)
+            for index, part in enumerate(layouts)
+        )
+
+    def _call_for_real(self, operator: OpOverload, args: Any, kwargs: Any, failure: Exception) -> Any:
+        """The results' shapes depend on data, or there is no shape-only kernel, or the call is bad."""
+        try:
+            real = map_nested((args, kwargs), fx.Node, self.value)
+        except NpuccError:  # the weights are missing
+            if torch.Tag.dynamic_output_shape in operator.tags:
+                raise
+            if operator.namespace == "aten" and not isinstance(failure, NotImplementedError):
+                raise failure from None
+            real = map_nested((args, kwargs), fx.Node, _zeros)
+        results = _run(operator, *real)
+        layouts = map_nested(results, torch.Tensor, Layout.dense)
+        node = self._add(operator, args, kwargs)
+        node.meta["checks_shape"] = True
+        if torch.Tag.dynamic_output_shape in operator.tags:
+            self._warn_if_weighted(node)
+        return self._unpack(node, layouts)
+
+    def read(self, node: fx.Node) -> torch.Tensor:
+        """The value of `node` for Python to use, and a guard that it is the same at every call."""
+        value = self.value(node)
+        if node not in self._guarded:
+            self._guarded.add(node)
+            check = self._add(guard, (node, self.constant(value)), {})
+            check.meta["layout"] = None
+            self._warn_if_weighted(check)
+        return value
+
+    def _warn_if_weighted(self, node: fx.Node) -> None:
+        if node.meta["weighted"] and node.meta["line"] not in self.warnings:
+            place = location(node.meta["module"], node.meta["line"])
+            self.warnings[node.meta["line"]] = diagnostic(
+                Code.WEIGHT_DEPENDENT_GUARD,
+                f"Python depends on a value computed from weights, in {place}",
+                help="the artifact checks it at every call, and refuses an input that changes it",
+            )
+
+    def value(self, node: fx.Node) -> Any:
+        """What `node` is for the example inputs. Only what it depends on is computed."""
+        for each in self._unevaluated(node):
+            if each.op == "call_function":
+                args, kwargs = map_nested((each.args, each.kwargs), fx.Node, self._values.get)
+                self._values[each] = _run(each.target, args, kwargs)
+            elif each.meta["source"].load is None:
+                raise error(
+                    Code.NO_WEIGHTS,
+                    f"Python reads a value that depends on {each.meta['source'].name}, which has"
+                    f" no data, in {location(*self.sites.current())}",
+                    help="this model can only be captured with its weights",
+                )
+            else:
+                self._values[each] = each.meta["source"].load()
+        return self._values[node]
+
+    def _unevaluated(self, node: fx.Node) -> Iterator[fx.Node]:
+        stack = [node]
+        while stack:
+            missing = [each for each in stack[-1].all_input_nodes if each not in self._values]
+            if missing:
+                stack += missing
+            elif (ready := stack.pop()) not in self._values:
+                yield ready
+
+
+def layout_of(node: fx.Node) -> Layout:
+    layout: Layout = node.meta["layout"]
+    return layout
+
+
+def elements_of(node: fx.Node) -> int:
+    return math.prod(layout_of(node).shape)
+
+
+def _zeros(node: fx.Node) -> torch.Tensor:
+    return torch.zeros(layout_of(node).shape, dtype=layout_of(node).dtype)
+
+
+def _run(target: Any, args: Any, kwargs: Any) -> Any:
+    if isinstance(target, OpOverload) and (written := written_arguments(target)):
+        arguments = bind_arguments(target, args, kwargs)
+        arguments |= {name: arguments[name].clone() for name in written}
+        return (target(**arguments), *(arguments[name] for name in written))
+    return target(*args, **kwargs)
