@@ -28,6 +28,9 @@ class Origin:
     fused: tuple[Origin, ...] = ()
     dropped: tuple[Origin, ...] = ()
 
+    def absorbing(self, dropped: Origin) -> Origin:
+        return Origin(self.site, "", (self,), (dropped,))
+
     def _walk(self, with_dropped: bool) -> Iterator[Origin]:
         seen: set[Origin] = set()
         stack = [self]

@@ -109,6 +109,10 @@ class Op(_Attributes):
         """Multiply-accumulates in matrix products and convolutions."""
         return 0
 
+    def elements_read(self, index: int, operands: Types, results: Types) -> int:
+        """How much of operand `index` one call touches."""
+        return operands[index].elements
+
     def vector_work(self, operands: Types, results: Types) -> int:
         """Elements that pass through the vector unit."""
         return max((t.elements for t in (*operands, *results)), default=0)

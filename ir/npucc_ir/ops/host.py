@@ -54,7 +54,7 @@ class Opaque(Op):
 
     @property
     def is_deterministic(self) -> bool:
-        return not self.is_random
+        return not (self.is_random or self.is_custom)
 
     def infer(self, operands: Types) -> Types:
         return self.results

@@ -20,6 +20,9 @@ from npucc_ir.types import DType, Shape, TensorType
 class Move(Op, abstract=True):
     unit = Unit.MOVE
 
+    def elements_read(self, index: int, operands: Types, results: Types) -> int:
+        return min(operands[index].elements, results[0].elements)
+
     def vector_work(self, operands: Types, results: Types) -> int:
         return results[0].elements
 

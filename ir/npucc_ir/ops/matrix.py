@@ -122,6 +122,10 @@ class MoeLinear(MatrixOp):
         require(ends.dtype.is_integer and ends.shape == weight.shape[:1], "one end an expert")
         return x.with_axis(1, weight.shape[1])
 
+    def elements_read(self, index: int, operands: Types, results: Types) -> int:
+        rows, (experts, outputs, inputs) = operands[0].shape[0], operands[1].shape
+        return min(rows, experts) * outputs * inputs if index == 1 else operands[index].elements
+
     def macs(self, operands: Types, results: Types) -> int:
         return results[0].elements * operands[0].shape[-1]
 

@@ -1,0 +1,1 @@
+"""Small named rules that match structure, and the driver that applies them."""

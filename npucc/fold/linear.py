@@ -1,0 +1,83 @@
+"""Folds that give linear layers and convolutions their weights, biases and batch norms."""
+
+from __future__ import annotations
+
+import math
+
+from npucc.fold.driver import Declined, Replacement, Rewriter, rule
+from npucc.fold.match import along_axis, either_order
+from npucc_ir import ops
+from npucc_ir.graph import Node, Value
+
+
+@rule(ops.Matmul)
+def matmul_to_linear(b: Rewriter, op: ops.Matmul, x: Value, weight: Value) -> Replacement:
+    if not weight.is_constant or math.prod(weight.shape[:-2]) != 1:
+        return None
+    matrix = b.swap_axes(b.reshape(weight, weight.shape[-2:]), 0, 1)
+    return b.reshape(b(ops.Linear(), x, matrix), b.root.result.shape)
+
+
+def _layer(value: Value) -> tuple[Node, int] | None:
+    """The layer with constant weights that gives `value`, and its axis of output channels."""
+    node = value.producer
+    if node is None or not isinstance(node.op, ops.Linear | ops.Convolution):
+        return None
+    if not value.dtype.is_float or not all(each.is_constant for each in node.operands[1:]):
+        return None
+    return node, value.rank - 1 if isinstance(node.op, ops.Linear) else 1
+
+
+def _rescaled(b: Rewriter, layer: Node, scale: Value | None, shift: Value | None) -> Value:
+    """`layer * scale + shift` as one layer. Its weights are new, so other users keep theirs."""
+    if not layer.result.has_one_user:
+        raise Declined(f"the {layer.op.kind}'s result has other users")
+    x, weight, *biases = layer.operands
+    bias = biases[0] if biases else None
+    if scale is not None:
+        column = b.reshape(scale, (scale.shape[0], *[1] * (weight.rank - 1)))
+        weight = b.cast(b(ops.Mul(), b.cast(weight, scale.dtype), column), x.dtype)
+        bias = bias and b(ops.Mul(), b.cast(bias, scale.dtype), scale)
+    if shift is not None:
+        bias = b(ops.Add(), b.cast(bias, shift.dtype), shift) if bias else shift
+    b.origin = layer.origin
+    return b(layer.op, x, weight, *([b.cast(bias, x.dtype)] if bias else []))
+
+
+@rule(ops.BatchNorm)
+def conv_batch_norm(b: Rewriter, op: ops.Op, x: Value, scale: Value, shift: Value) -> Replacement:
+    found = _layer(x)
+    if found is None or found[1] != 1 or not (scale.is_constant and shift.is_constant):
+        return None
+    return _rescaled(b, found[0], scale, shift)
+
+
+@rule(ops.Add)
+def layer_bias(b: Rewriter, op: ops.Add, *terms: Value) -> Replacement:
+    for x, shift in either_order(*terms):
+        if shift.is_constant and (found := _layer(x)) and along_axis(shift, x, found[1]):
+            return _rescaled(b, found[0], None, b.flatten(shift, 0, shift.rank))
+    return None
+
+
+@rule(ops.Mul)
+def layer_scale(b: Rewriter, op: ops.Mul, *factors: Value) -> Replacement:
+    """A gain for each channel: a frozen batch norm, or layer scale."""
+    for x, scale in either_order(*factors):
+        if scale.is_constant and (found := _layer(x)) and along_axis(scale, x, found[1]):
+            if found[0].operands[1].has_one_user:
+                return _rescaled(b, found[0], b.flatten(scale, 0, scale.rank), None)
+            raise Declined("the weight is shared, and would be stored twice")
+    return None
+
+
+@rule(ops.Conv)
+def whole_patch_conv(b: Rewriter, op: ops.Conv, x: Value, weight: Value, *bias: Value) -> Replacement:
+    """A kernel as large as its input, as in a patch embedding over packed patches, is linear."""
+    if x.shape[1:] != weight.shape[1:] or any(op.padding) or math.prod(b.root.result.shape[2:]) != 1:
+        return None
+    rows = b(ops.Linear(), b.flatten(x, 1, x.rank), b.flatten(weight, 1, weight.rank), *bias)
+    return b.reshape(rows, b.root.result.shape)
+
+
+RULES = [matmul_to_linear, conv_batch_norm, layer_bias, layer_scale]

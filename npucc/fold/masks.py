@@ -1,0 +1,138 @@
+"""Splits an attention mask into constant structure, which becomes ranges, and a run-time rest."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from functools import reduce
+
+import numpy as np
+from numpy.typing import NDArray
+
+from npucc.fold.driver import Declined, Replacement, Rewriter, rule
+from npucc.fold.match import either_order, made_by, scalar, static_array
+from npucc.fold.ranges import plan_ranges
+from npucc_ir import ops
+from npucc_ir.graph import Value
+
+# A score this low has no weight beside any ordinary one.
+MASKING = -9e3
+# Adding this to a score leaves nothing of the score.
+ABSORBING = -1e30
+_MAX_DEPTH = 24
+
+
+@dataclass
+class _Factors:
+    """A mask as: hidden where `structure` is false, or a condition fails; then a bias added."""
+
+    structure: NDArray[np.bool_] = field(default_factory=lambda: np.ones((), bool))
+    conditions: list[tuple[Value, bool]] = field(default_factory=list)  # visible where equal
+    biases: list[Value] = field(default_factory=list)
+    fills: list[float] = field(default_factory=list)  # what an additive mask hides with
+    is_sum: bool = False  # fills then add up, and hidden scores differ
+
+    def add_condition(self, b: Rewriter, value: Value, wanted: bool, depth: int = 0) -> None:
+        value = _before_broadcast(value)
+        both = made_by(value, ops.And if wanted else ops.Or)
+        if (array := static_array(b, value)) is not None:
+            self.structure = self.structure & (array == wanted)
+        elif depth < _MAX_DEPTH and (negated := made_by(value, ops.Not)):
+            self.add_condition(b, negated.x, not wanted, depth + 1)
+        elif depth < _MAX_DEPTH and both:
+            for operand in both.operands:
+                self.add_condition(b, operand, wanted, depth + 1)
+        else:
+            self.conditions.append((value, wanted))
+
+    def add_term(self, b: Rewriter, value: Value, depth: int = 0) -> None:
+        value = _before_broadcast(value)
+        array = static_array(b, value)
+        if array is not None and ((array == 0) | (array <= MASKING)).all():
+            self.structure = self.structure & (array == 0)
+            self.fills += np.unique(array[array != 0]).tolist()
+        elif array is not None or depth == _MAX_DEPTH:
+            self.biases.append(value)
+        elif (cast := made_by(value, ops.Cast)) and cast.x.dtype.is_float and cast.x.dtype.bits < value.dtype.bits:
+            self.add_term(b, cast.x, depth + 1)
+        elif total := made_by(value, ops.Add):
+            self.is_sum = True
+            for operand in total.operands:
+                self.add_term(b, operand, depth + 1)
+        elif choice := made_by(value, ops.Where):
+            for hides_where, (filled, kept) in zip((True, False), either_order(*choice.operands[1:]), strict=True):
+                if (fill := scalar(filled)) is not None and fill <= MASKING:
+                    self.fills.append(fill)
+                    self.add_condition(b, choice.x, not hides_where, depth + 1)
+                    return self.add_term(b, kept, depth + 1)
+            self.biases.append(value)
+        else:
+            self.biases.append(value)
+        return None
+
+
+def _before_broadcast(value: Value) -> Value:
+    while move := made_by(value, ops.Expand) or made_by(value, ops.Reshape):
+        if isinstance(move.op, ops.Reshape) and value.shape != (1,) * (value.rank - move.x.rank) + move.x.shape:
+            break
+        value = move.x
+    return value
+
+
+def _factor(b: Rewriter, mask: Value) -> _Factors:
+    factors = _Factors()
+    if mask.dtype.is_float:
+        factors.add_term(b, mask)
+    else:
+        factors.add_condition(b, mask, True)
+    return factors
+
+
+def _for_blind_queries(op: ops.Attention, factors: _Factors, sees_a_key: bool) -> str:
+    """What a query that sees no key must give, for the answer to stay the same."""
+    fills = set(factors.fills)
+    if fills <= {-math.inf} or (sees_a_key and not factors.conditions and not factors.biases):
+        return op.blind
+    is_uniform = len(fills) == 1 and not (factors.is_sum and len(factors.fills) > 1)
+    if is_uniform and max(fills) <= ABSORBING and not factors.biases:
+        return "mean"
+    raise Declined("it stays dense: a fully masked query would depend on the mask's finite values")
+
+
+def _plan(op: ops.Attention, factors: _Factors, size: tuple[int, int]) -> ops.Attention | str:
+    """The op with its ranges, or why there are none."""
+    matrices = factors.structure.reshape(-1, *((1, 1) + factors.structure.shape)[-2:])
+    if (matrices != matrices[0]).any():
+        return "it stays dense: its structure differs between heads or batch rows"
+    visible = np.broadcast_to(matrices[0], size)
+    if (ranges := plan_ranges(visible)) is None:
+        return "it stays dense: its visible keys don't form a few ranges for each query"
+    blind = _for_blind_queries(op, factors, bool(visible.any(1).all()))
+    return dataclasses.replace(op, ranges=ranges, blind=blind)
+
+
+@rule(ops.Attention)
+def mask_ranges(b: Rewriter, op: ops.Attention, q: Value, k: Value, v: Value, *masks: Value) -> Replacement:
+    size = q.shape[2], k.shape[2]
+    if not masks or op.ranges != (ops.Range(0, size[0], 0, size[1]),) or op.blind == "mean":
+        return None
+    (mask,) = masks
+    factors = _factor(b, mask)
+    planned = b.remembered(("mask", op, mask), lambda: _plan(op, factors, size))
+    if isinstance(planned, str):
+        raise Declined(planned)
+    rest = [*(value for value, _ in factors.conditions), *factors.biases]
+    is_dense = any(value.rank > 1 and value.shape[-2] > 1 for value in rest)
+    if planned.ranges == op.ranges and rest and (is_dense or mask.shape[2] == 1):
+        if is_dense:
+            raise Declined("it stays dense: it varies with the query, and not in a constant way")
+        return None
+    if factors.conditions and factors.biases:
+        raise Declined("it stays dense: it has both run-time padding and a bias")
+    terms = [x if wanted else b(ops.Not(), x) for x, wanted in factors.conditions]
+    terms += [b.cast(bias, mask.dtype) for bias in factors.biases]
+    if not terms:
+        return b(planned, q, k, v)
+    joined = reduce(lambda x, y: b(ops.Add() if factors.biases else ops.And(), x, y), terms)
+    return b(planned, q, k, v, b.with_rank(joined, 4))

@@ -1,0 +1,75 @@
+"""The order in which rules run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+
+from npucc.fold import (
+    activations,
+    arithmetic,
+    attention,
+    constants,
+    experts,
+    layout,
+    legalize,
+    linear,
+    masks,
+    norms,
+    ranks,
+    rope,
+)
+from npucc.fold.driver import FoldContext, Rule, apply_rules
+from npucc.fold.duplicates import merge_duplicates
+from npucc.fold.guards import propagate_guards
+from npucc_ir.diagnostics import Code, did_you_mean, error
+from npucc_ir.graph import Graph
+
+# Layout rules come first: they cancel two transposes of a weight before either becomes a constant.
+CLEAN_UP = [*layout.RULES, *arithmetic.RULES, *constants.RULES]
+
+# Every pass runs the clean-up rules too. A pass must not take apart what a later one matches.
+PASSES: dict[str, list[Rule]] = {
+    "clean-up": [],
+    "fuse": [*norms.RULES, *activations.RULES, *rope.RULES, attention.attention, *experts.RULES],
+    "refine": [
+        *linear.RULES,
+        linear.whole_patch_conv,
+        activations.gated_mlp,
+        masks.mask_ranges,
+        attention.grouped_attention,
+        attention.attention_loop,
+    ],
+    "legalize": [*legalize.RULES, *ranks.RULES],
+}
+_WHOLE_GRAPH = {"merge-duplicates": merge_duplicates, "propagate-guards": propagate_guards}
+# Each round can only expose more work to the next, so stopping early is safe.
+_MAX_ROUNDS = 8
+
+
+def fold_names() -> list[str]:
+    rules = [*CLEAN_UP, *(each for rules in PASSES.values() for each in rules)]
+    return [*_WHOLE_GRAPH, *(each.name for each in rules)]
+
+
+def check_fold_names(names: Collection[str]) -> None:
+    for name in names:
+        if name not in fold_names():
+            help = did_you_mean(name, fold_names()) or f"the folds are {', '.join(fold_names())}"
+            raise error(Code.BAD_OPTION, f"there is no fold {name}", help=help)
+
+
+def fold(
+    graph: Graph,
+    context: FoldContext,
+    disabled: Collection[str] = (),
+    after_pass: Callable[[str], None] = lambda name: None,
+) -> None:
+    steps = [step for name, step in _WHOLE_GRAPH.items() if name not in disabled]
+    for name, own_rules in PASSES.items():
+        rules = [each for each in (*CLEAN_UP, *own_rules) if each.name not in disabled]
+        for _ in range(_MAX_ROUNDS):
+            apply_rules(graph, rules, context)
+            if not any([step(graph) for step in steps]):  # noqa: C419 (every step must run)
+                break
+        graph.assign_names()
+        after_pass(name)

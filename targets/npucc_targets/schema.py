@@ -1,0 +1,92 @@
+"""The schema of a target file, and which nodes a target's NPU refuses."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import PositiveInt
+
+from npucc_ir import ops
+from npucc_ir.graph import Node
+from npucc_targets.constraints import Constraint, OpKind
+from npucc_targets.facts import Amount, Basis, Fact, Rate, Section
+
+
+class Npu(Section):
+    clock_ghz: Rate
+    macs_per_cycle: Rate  # of one core, at 8 bits by 8 bits
+    matrix_efficiency: Rate
+    vector_elements_per_cycle: Rate
+    memory_gib: Rate
+    memory_gb_per_s: Rate  # what weight traffic reaches, not the peak
+    op_overhead_us: Amount
+    launch_us: Amount
+
+
+class CoreMode(Fact):
+    cores: PositiveInt  # those that share one input
+
+
+class Link(Section):
+    gb_per_s: Rate
+    latency_us: Amount
+    converted_elements_per_us: Rate  # quantizing and laying out, on the host
+
+
+class Host(Section):
+    gmacs_per_s: Rate
+    memory_gb_per_s: Rate
+    op_overhead_us: Amount
+
+
+class Precisions(Fact):
+    weight_bits: tuple[Literal[4, 8, 16], ...]
+    activation_bits: tuple[Literal[8, 16], ...]
+
+
+class OpList(Fact):
+    ops: tuple[OpKind, ...]
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """One reason why the NPU can't run a node. `cause` is what like nodes have in common."""
+
+    cause: str
+    observed: str = ""
+    basis: Basis | None = None
+
+    def __str__(self) -> str:
+        text = f"{self.cause}, and {self.observed}" if self.observed else self.cause
+        return f"{text} ({self.basis})" if self.basis else text
+
+
+class Target(Section):
+    name: str
+    description: str
+    npu: Npu
+    core_modes: dict[str, CoreMode]  # the first is the default
+    link: Link
+    host: Host
+    precisions: Precisions
+    native: tuple[OpList, ...]
+    host_work: OpList  # belongs on the host, so `--strict` lets it be
+    constraints: tuple[Constraint, ...] = ()
+
+    def refusals(self, node: Node) -> list[Refusal]:
+        """Every reason why the NPU can't run `node`; none if it can."""
+        op = node.op
+        if isinstance(op, ops.Guard):
+            return [Refusal("a guard is checked on the host")]
+        if isinstance(op, ops.Opaque):
+            return [Refusal(op.refusal or "no such operator")]
+        if op.kind in self.host_work.ops:
+            return [Refusal(f"{op.kind} is host work on {self.name}", basis=self.host_work.basis)]
+        if not any(op.kind in group.ops for group in self.native):
+            return [Refusal("no such operator")]
+        return [
+            Refusal(constraint.statement, observed, constraint.basis)
+            for constraint in self.constraints
+            if constraint.applies_to(op.kind) and (observed := constraint.violation(node))
+        ]
