@@ -33,5 +33,7 @@ def build_attention(
     if mask is not None:
         mask = b.with_rank(mask, rank)
         is_shared = math.prod(mask.shape[:-3]) == 1
-        operands.append(b.flatten(mask, 0, rank - 3) if is_shared else canonical(mask, mask.shape[-3]))
+        operands.append(
+            b.flatten(mask, 0, rank - 3) if is_shared else canonical(mask, mask.shape[-3])
+        )
     return b.reshape(b(op, *operands), shape)

@@ -39,6 +39,7 @@ class Code(StrEnum):
     CONFLICT = "E204"
 
     BAD_CALIBRATION = "E301"
+    BAD_WEIGHT = "E302"
     NO_CALIBRATION = "W301"
 
     BAD_ARTIFACT = "E401"

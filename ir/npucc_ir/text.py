@@ -39,12 +39,12 @@ class ParseError(Exception):
     pass
 
 
-def print_graph(graph: Graph, *, origins: bool = True, literals: bool = True) -> str:
-    """Name the graph's values and print it. Without `literals`, large ones print as weights."""
+def print_graph(graph: Graph, *, origins: bool = True, data: bool = True) -> str:
+    """Name the graph's values and print it. Without `data`, only small literals are given."""
     graph.assign_names()
     lines = [f"input {_names([value])} : {value.type}" for value in graph.inputs]
-    for value in with_ingredients(graph.constants()):
-        lines.append(f"const {_names([value])} : {value.type} = {_constant(value, literals)}")
+    for value in with_ingredients(graph.constants()) if data else graph.constants():
+        lines.append(f"const {_names([value])} : {value.type} = {_constant(value, data)}")
     for node in graph.nodes:
         line = _call(node.op, node.operands)
         if node.results:
@@ -72,15 +72,20 @@ def _call(op: Op, operands: Iterable[Value]) -> str:
     return f"{call} {json.dumps(attributes, default=str)}" if attributes else call
 
 
-def _constant(value: Value, literals: bool) -> str:
+def is_printed_in_full(value: Value) -> bool:
+    is_small = value.type.elements <= _READABLE_ELEMENTS and not value.dtype.is_complex
+    return value.literal is not None and is_small
+
+
+def _constant(value: Value, data: bool) -> str:
     match value.data:
         case Weight(name):
             return f"weight {json.dumps(name)}"
-        case Derived(op, operands, index):
+        case Derived(op, operands, index) if data:
             return f"derived {index} {_call(op, operands)}"
-        case Literal(array) if array.size <= _READABLE_ELEMENTS and not value.dtype.is_complex:
+        case Literal(array) if is_printed_in_full(value):
             return f"literal {json.dumps(array.reshape(-1).tolist())}"
-        case Literal(array) if literals:
+        case Literal(array) if data:
             return f'literal "{base64.b64encode(array.tobytes()).decode()}"'
     return 'weight ""'
 

@@ -36,7 +36,11 @@ def _polynomial(value: Value, x: Value, depth: int = 7) -> Polynomial | None:
     if (number := scalar(value)) is not None:
         return Polynomial([number])
     node = value.producer
-    if not depth or not node or not isinstance(node.op, ops.Add | ops.Sub | ops.Mul | ops.Div | ops.Pow):
+    if (
+        not depth
+        or not node
+        or not isinstance(node.op, ops.Add | ops.Sub | ops.Mul | ops.Div | ops.Pow)
+    ):
         return None
     match node.op, [_polynomial(operand, x, depth - 1) for operand in node.operands]:
         case ops.Add(), [Polynomial() as p, Polynomial() as q]:
@@ -68,7 +72,10 @@ def self_gated_activation(b: Rewriter, op: ops.Binary, *operands: Value) -> Repl
         if curve is None or not isinstance(curve.op, ops.Erf | ops.Tanh | ops.Sigmoid):
             continue
         step = affine_step(scaled_x)
-        for x, inner in [(scaled_x, 1.0), *([(step.core, step.factor)] if step and not step.offset else [])]:
+        for x, inner in [
+            (scaled_x, 1.0),
+            *([(step.core, step.factor)] if step and not step.offset else []),
+        ]:
             argument = _polynomial(curve.x, x)
             if argument is None or x.type != b.root.result.type:
                 continue

@@ -61,7 +61,9 @@ class _Scores:
         elif choice := made_by(value, ops.Where):
             condition, if_true, if_false = choice.operands
             keeps_where = scalar(if_true) is None
-            self.value, fill = (if_true, scalar(if_false)) if keeps_where else (if_false, scalar(if_true))
+            self.value, fill = (
+                (if_true, scalar(if_false)) if keeps_where else (if_false, scalar(if_true))
+            )
             if fill is None or fill * self.scale > MASKING or self.value.type != value.type:
                 return False
             self.masks.append(_MaskStep(condition, value.shape, 1, fill * self.scale, keeps_where))
@@ -202,7 +204,11 @@ def grouped_attention(
     """`repeat_kv` needs no copy."""
     keys = _unrepeated_heads(b, k)
     values = keys and _unrepeated_heads(b, v)
-    return b(op, q, keys, values, *mask) if keys and values and keys.shape[1] == values.shape[1] else None
+    return (
+        b(op, q, keys, values, *mask)
+        if keys and values and keys.shape[1] == values.shape[1]
+        else None
+    )
 
 
 def _packed(b: Rewriter, pieces: list[Value]) -> tuple[Value, list[int]]:
@@ -216,7 +222,9 @@ def _packed(b: Rewriter, pieces: list[Value]) -> tuple[Value, list[int]]:
 
 
 def _laid_end_to_end(b: Rewriter, pieces: list[Value]) -> tuple[Value, list[int]]:
-    return b.concat(pieces, 2), list(accumulate((piece.shape[2] for piece in pieces), initial=0))[:-1]
+    return b.concat(pieces, 2), list(accumulate((piece.shape[2] for piece in pieces), initial=0))[
+        :-1
+    ]
 
 
 @rule(ops.Concat)
@@ -224,10 +232,14 @@ def attention_loop(b: Rewriter, op: ops.Concat, *parts: Value) -> Replacement:
     """Attention over each window or image in turn is one op with a range for each."""
     results = []
     for part in parts:
-        while part.has_one_user and (move := made_by(part, ops.Transpose) or made_by(part, ops.Reshape)):
+        while part.has_one_user and (
+            move := made_by(part, ops.Transpose) or made_by(part, ops.Reshape)
+        ):
             part = move.x
         results.append(part)
-    calls = [call for each in results if each.has_one_user and (call := made_by(each, ops.Attention))]
+    calls = [
+        call for each in results if each.has_one_user and (call := made_by(each, ops.Attention))
+    ]
     if len(calls) != len(parts) or len(set(results)) != len(parts):
         return None
     settings = {dataclasses.replace(call.op, ranges=()) for call in calls}
@@ -240,17 +252,25 @@ def attention_loop(b: Rewriter, op: ops.Concat, *parts: Value) -> Replacement:
 
     def find_order() -> Shape | None:
         numbers = moves.trace()
-        return transposition(torch.cat([numbers[each] for each in results], 2), numbers[b.root.result])
+        return transposition(
+            torch.cat([numbers[each] for each in results], 2), numbers[b.root.result]
+        )
 
     is_whole = moves.leaves == results and moves.is_traceable
     if not is_whole or (order := b.remembered(("loop", moves.key), find_order)) is None:
         return None
     queries, keys, values = ([call.operands[index] for call in calls] for index in range(3))
-    (q, rows), (k, columns), (v, value_columns) = _laid_end_to_end(b, queries), _packed(b, keys), _packed(b, values)
+    (q, rows), (k, columns), (v, value_columns) = (
+        _laid_end_to_end(b, queries),
+        _packed(b, keys),
+        _packed(b, values),
+    )
     if columns != value_columns or k.shape[2] != v.shape[2]:
         (k, columns), (v, _) = _laid_end_to_end(b, keys), _laid_end_to_end(b, values)
     placed = zip(calls, rows, columns, strict=True)
-    ranges = tuple(each.shifted(row, column) for call, row, column in placed for each in call.op.ranges)
+    ranges = tuple(
+        each.shifted(row, column) for call, row, column in placed for each in call.op.ranges
+    )
     assert results[0].producer is not None
     b.origin = results[0].producer.origin
     merged = b(dataclasses.replace(calls[0].op, ranges=ranges), q, k, v)

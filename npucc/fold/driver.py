@@ -69,9 +69,7 @@ class Rule:
     fuses: bool = True
 
 
-def rule(
-    *roots: type[Op], fuses: bool = True
-) -> Callable[[Callable[..., Replacement]], Rule]:
+def rule(*roots: type[Op], fuses: bool = True) -> Callable[[Callable[..., Replacement]], Rule]:
     """Make a rule of `function(b, op, *operands)`, which is named after the function.
 
     It returns the values that replace the root's results, or None if it doesn't match, or raises

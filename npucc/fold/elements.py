@@ -47,7 +47,9 @@ class Rearrangement:
         self._moved: dict[Value, Sequence[Value]] = {}
         frontier = list(values)
         for _ in range(_DEPTH):
-            fresh = [v for v in dict.fromkeys(frontier) if v not in self._moved and v not in stop_at]
+            fresh = [
+                v for v in dict.fromkeys(frontier) if v not in self._moved and v not in stop_at
+            ]
             self._moved |= {value: _moved_operands(value, signed) for value in fresh}
             frontier = [operand for value in fresh for operand in self._moved[value]]
         self.values = list(values)
@@ -95,7 +97,9 @@ def transposition(source: Tensor, wanted: Tensor) -> Shape | None:
     remaining = [axis for axis in range(source.dim()) if source.shape[axis] > 1]
     step = 1
     while remaining:  # the innermost axis is the one whose second element comes next
-        seconds = {int(source.select(axis, 1)[(0,) * (source.dim() - 1)]): axis for axis in remaining}
+        seconds = {
+            int(source.select(axis, 1)[(0,) * (source.dim() - 1)]): axis for axis in remaining
+        }
         if (axis := seconds.get(int(flat[step]))) is None:
             return None
         order.insert(0, axis)

@@ -87,7 +87,9 @@ def adjacent_slices(b: Rewriter, op: ops.Concat, *parts: Value) -> Replacement:
 
 @rule(ops.Concat, fuses=False)
 def concat_of_transposes(b: Rewriter, op: ops.Concat, *parts: Value) -> Replacement:
-    turned = [each for part in parts if part.has_one_user and (each := made_by(part, ops.Transpose))]
+    turned = [
+        each for part in parts if part.has_one_user and (each := made_by(part, ops.Transpose))
+    ]
     if len(turned) != len(parts) or len({each.op for each in turned}) != 1:
         return None
     order = turned[0].op.order
@@ -108,7 +110,9 @@ def static_gather(b: Rewriter, op: ops.GatherNd, x: Value, *indices: Value) -> R
     first, last, steps = positions.flat[0], positions.flat[-1], np.diff(positions.reshape(-1))
     step = int(steps[0]) if steps.size else 1
     if step > 0 and (steps == step).all():
-        return b.reshape(b.slice(flat, op.axis, int(first), int(last) + 1, step), b.root.result.shape)
+        return b.reshape(
+            b.slice(flat, op.axis, int(first), int(last) + 1, step), b.root.result.shape
+        )
     return b.take(flat, op.axis, positions) if len(indices) > 1 else None
 
 

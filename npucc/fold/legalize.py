@@ -75,7 +75,9 @@ def gather_on_last_axis(b: Rewriter, op: ops.Gather, x: Value, index: Value) -> 
 
 
 @legalizes(ops.MaskedScatter)
-def known_span_scatter(b: Rewriter, op: ops.Op, x: Value, mask: Value, source: Value) -> Replacement:
+def known_span_scatter(
+    b: Rewriter, op: ops.Op, x: Value, mask: Value, source: Value
+) -> Replacement:
     """With a constant mask, the result is runs of rows from `x` and from the source."""
     array = static_array(b, mask)
     if array is None or not x.type.elements:
@@ -89,7 +91,9 @@ def known_span_scatter(b: Rewriter, op: ops.Op, x: Value, mask: Value, source: V
     supply = b.reshape(supply, (int(chosen.sum()), rows.shape[1]))
     edges = [0, *(np.flatnonzero(np.diff(chosen)) + 1).tolist(), len(chosen)]
     if len(edges) > 64:
-        return b.reshape(b(ops.ScatterNd(), rows, supply, literal(np.flatnonzero(chosen), DType.I64)), x.shape)
+        return b.reshape(
+            b(ops.ScatterNd(), rows, supply, literal(np.flatnonzero(chosen), DType.I64)), x.shape
+        )
     runs = []
     for start, stop in pairwise(edges):
         first = int(chosen[:start].sum()) if chosen[start] else start
@@ -115,7 +119,9 @@ def matmul_on_fewer_axes(b: Rewriter, op: ops.Matmul, x: Value, y: Value) -> Rep
 
 
 @legalizes(ops.Conv)
-def patch_embedding(b: Rewriter, op: ops.Conv, x: Value, weight: Value, *bias: Value) -> Replacement:
+def patch_embedding(
+    b: Rewriter, op: ops.Conv, x: Value, weight: Value, *bias: Value
+) -> Replacement:
     """Windows that don't overlap are rows of a matrix."""
     batch, channels, *counts = b.root.result.shape
     kernel, axes = weight.shape[2:], len(counts)
@@ -124,7 +130,9 @@ def patch_embedding(b: Rewriter, op: ops.Conv, x: Value, weight: Value, *bias: V
         return None
     for axis, (count, size) in enumerate(zip(counts, kernel, strict=True), 2):
         x = b.slice(x, axis, 0, count * size)
-    tiles = b.reshape(x, (*x.shape[:2], *(n for pair in zip(counts, kernel, strict=True) for n in pair)))
+    tiles = b.reshape(
+        x, (*x.shape[:2], *(n for pair in zip(counts, kernel, strict=True) for n in pair))
+    )
     tiles = b.transpose(tiles, (0, *range(2, 2 + 2 * axes, 2), *range(1, 3 + 2 * axes, 2)))
     rows = b.flatten(b.flatten(tiles, 1 + axes, tiles.rank), 0, 1 + axes)
     embedded = b(ops.Linear(), rows, b.flatten(weight, 1, weight.rank), *bias)

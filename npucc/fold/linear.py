@@ -72,9 +72,15 @@ def layer_scale(b: Rewriter, op: ops.Mul, *factors: Value) -> Replacement:
 
 
 @rule(ops.Conv)
-def whole_patch_conv(b: Rewriter, op: ops.Conv, x: Value, weight: Value, *bias: Value) -> Replacement:
+def whole_patch_conv(
+    b: Rewriter, op: ops.Conv, x: Value, weight: Value, *bias: Value
+) -> Replacement:
     """A kernel as large as its input, as in a patch embedding over packed patches, is linear."""
-    if x.shape[1:] != weight.shape[1:] or any(op.padding) or math.prod(b.root.result.shape[2:]) != 1:
+    if (
+        x.shape[1:] != weight.shape[1:]
+        or any(op.padding)
+        or math.prod(b.root.result.shape[2:]) != 1
+    ):
         return None
     rows = b(ops.Linear(), b.flatten(x, 1, x.rank), b.flatten(weight, 1, weight.rank), *bias)
     return b.reshape(rows, b.root.result.shape)

@@ -54,14 +54,20 @@ class _Factors:
             self.fills += np.unique(array[array != 0]).tolist()
         elif array is not None or depth == _MAX_DEPTH:
             self.biases.append(value)
-        elif (cast := made_by(value, ops.Cast)) and cast.x.dtype.is_float and cast.x.dtype.bits < value.dtype.bits:
+        elif (
+            (cast := made_by(value, ops.Cast))
+            and cast.x.dtype.is_float
+            and cast.x.dtype.bits < value.dtype.bits
+        ):
             self.add_term(b, cast.x, depth + 1)
         elif total := made_by(value, ops.Add):
             self.is_sum = True
             for operand in total.operands:
                 self.add_term(b, operand, depth + 1)
         elif choice := made_by(value, ops.Where):
-            for hides_where, (filled, kept) in zip((True, False), either_order(*choice.operands[1:]), strict=True):
+            for hides_where, (filled, kept) in zip(
+                (True, False), either_order(*choice.operands[1:]), strict=True
+            ):
                 if (fill := scalar(filled)) is not None and fill <= MASKING:
                     self.fills.append(fill)
                     self.add_condition(b, choice.x, not hides_where, depth + 1)
@@ -74,7 +80,10 @@ class _Factors:
 
 def _before_broadcast(value: Value) -> Value:
     while move := made_by(value, ops.Expand) or made_by(value, ops.Reshape):
-        if isinstance(move.op, ops.Reshape) and value.shape != (1,) * (value.rank - move.x.rank) + move.x.shape:
+        if (
+            isinstance(move.op, ops.Reshape)
+            and value.shape != (1,) * (value.rank - move.x.rank) + move.x.shape
+        ):
             break
         value = move.x
     return value
@@ -113,7 +122,9 @@ def _plan(op: ops.Attention, factors: _Factors, size: tuple[int, int]) -> ops.At
 
 
 @rule(ops.Attention)
-def mask_ranges(b: Rewriter, op: ops.Attention, q: Value, k: Value, v: Value, *masks: Value) -> Replacement:
+def mask_ranges(
+    b: Rewriter, op: ops.Attention, q: Value, k: Value, v: Value, *masks: Value
+) -> Replacement:
     size = q.shape[2], k.shape[2]
     if not masks or op.ranges != (ops.Range(0, size[0], 0, size[1]),) or op.blind == "mean":
         return None

@@ -62,7 +62,7 @@ def fold(
     graph: Graph,
     context: FoldContext,
     disabled: Collection[str] = (),
-    after_pass: Callable[[str], None] = lambda name: None,
+    after_pass: Callable[[str, Graph], None] = lambda name, graph: None,
 ) -> None:
     steps = [step for name, step in _WHOLE_GRAPH.items() if name not in disabled]
     for name, own_rules in PASSES.items():
@@ -72,4 +72,4 @@ def fold(
             if not any([step(graph) for step in steps]):  # noqa: C419 (every step must run)
                 break
         graph.assign_names()
-        after_pass(name)
+        after_pass(name, graph)

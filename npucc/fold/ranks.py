@@ -45,7 +45,10 @@ def merged_broadcast_axes(b: Rewriter, op: ops.Op, *operands: Value) -> Replacem
     groups = [list(run) for _, run in groupby(axes, lambda axis: [s[axis] == 1 for s in padded])]
     if len(groups) >= len(shape):
         return None
-    merged = [b.reshape(x, _sizes(s, groups)) if x.rank else x for x, s in zip(operands, padded, strict=True)]
+    merged = [
+        b.reshape(x, _sizes(s, groups)) if x.rank else x
+        for x, s in zip(operands, padded, strict=True)
+    ]
     op = ops.Expand(_sizes(shape, groups)) if isinstance(op, ops.Expand) else op
     return b.reshape(b(op, *merged), shape)
 

@@ -49,7 +49,9 @@ def rope(b: Rewriter, op: ops.Binary, *terms: Value) -> Replacement:
         return None
     subtracts = isinstance(op, ops.Sub)
     for straight, turned in either_order(*terms)[: 1 if subtracts else 2]:
-        for (x, cos), (rotated, sin) in product(commuted(straight, ops.Mul), commuted(turned, ops.Mul)):
+        for (x, cos), (rotated, sin) in product(
+            commuted(straight, ops.Mul), commuted(turned, ops.Mul)
+        ):
             if not x.type == rotated.type == result.type or x is rotated:
                 continue
             if not cos.shape[-1:] == sin.shape[-1:] == x.shape[-1:]:
@@ -100,7 +102,12 @@ def rope_by_parts(b: Rewriter, op: ops.Concat, *parts: Value) -> Replacement:
     if low.type != high.type or low.shape not in (parts[0].shape, parts[0].shape[:-1]):
         return None
     for (c1, s1), (c2, s2) in product(_mixtures(low), _mixtures(high)):
-        is_rotation = (c1.piece, c2.piece, c1.table, s1.table) == (s2.piece, s1.piece, c2.table, s2.table)
+        is_rotation = (c1.piece, c2.piece, c1.table, s1.table) == (
+            s2.piece,
+            s1.piece,
+            c2.table,
+            s2.table,
+        )
         if not is_rotation or min(c1.sign, c2.sign) < 0 or s1.sign == s2.sign:
             continue
 
@@ -143,7 +150,9 @@ def _real_and_imaginary(b: Rewriter, view_as_real: ops.Opaque, z: Value) -> list
         parts = _real_and_imaginary(b, view_as_real, move.x)
         return [b(move.op, part, *move.operands[1:]) for part in parts]
     if polar := opaque_arguments(z, "aten::polar"):
-        return [b(ops.Mul(), b(wave, polar["angle"]), polar["abs"]) for wave in (ops.Cos(), ops.Sin())]
+        return [
+            b(ops.Mul(), b(wave, polar["angle"]), polar["abs"]) for wave in (ops.Cos(), ops.Sin())
+        ]
     pairs_type = view_as_real.results[0].with_shape((*z.shape, 2))
     pairs = b(ops.Opaque(view_as_real.target, view_as_real.arguments, (pairs_type,)), z)
     return [b.reshape(b.slice(pairs, -1, index, index + 1), z.shape) for index in (0, 1)]

@@ -76,7 +76,9 @@ class Slot:
                 slot.writes = -1
 
     def _overlaps_itself(self) -> bool:
-        return bool(self._view_of and self._view_of[1].operator._opname in ("expand", "unfold", "take"))
+        return bool(
+            self._view_of and self._view_of[1].operator._opname in ("expand", "unfold", "take")
+        )
 
     def strided_view(self, layout: Layout) -> Slot:
         """`as_strided` addresses the storage, which the graph hasn't: pick the elements by index."""

@@ -95,7 +95,11 @@ class _Call:
         return len(self.outputs) - 1
 
     def finish(
-        self, positional: list[str], result: Any, state: Mapping[fx.Node, fx.Node], recorder: Recorder
+        self,
+        positional: list[str],
+        result: Any,
+        state: Mapping[fx.Node, fx.Node],
+        recorder: Recorder,
     ) -> Signature:
         def as_output(_: str, tensor: Tensor) -> int:
             return self._add_output(recorder.node(tensor))

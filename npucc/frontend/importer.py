@@ -120,10 +120,14 @@ def _unread_results(node: fx.Node) -> tuple[int, ...]:
 def _count_macs(node: fx.Node, operator: OpOverload) -> int:
     """Matrix work left on the host counts too, or the NPU's share would flatter."""
     counter = FlopCounterMode(display=False)
-    is_composite = operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    is_composite = operator.has_kernel_for_dispatch_key(
+        torch._C.DispatchKey.CompositeImplicitAutograd
+    )
     if not is_composite and operator.overloadpacket not in counter.flop_registry:
         return 0
-    args, kwargs = map_nested((node.args, node.kwargs), fx.Node, lambda n: layout_of(n).meta_tensor())
+    args, kwargs = map_nested(
+        (node.args, node.kwargs), fx.Node, lambda n: layout_of(n).meta_tensor()
+    )
     with counter, torch.no_grad():
         operator(*args, **kwargs)
     return int(counter.get_total_flops()) // 2

@@ -35,7 +35,11 @@ class Layout(NamedTuple):
         """The elements of storage that it needs."""
         if 0 in self.shape:
             return self.offset
-        return self.offset + 1 + sum((n - 1) * s for n, s in zip(self.shape, self.strides, strict=True))
+        return (
+            self.offset
+            + 1
+            + sum((n - 1) * s for n, s in zip(self.shape, self.strides, strict=True))
+        )
 
     def contiguous(self) -> Layout:
         return Layout.of(torch.empty(self.shape, dtype=self.dtype, device=_META))

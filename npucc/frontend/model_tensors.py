@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from npucc.frontend.aliasing import Slot
+from npucc.frontend.empty_models import recomputed_buffers
 from npucc.frontend.layouts import Layout
 from npucc.frontend.stand_in import StandIn
 from npucc.frontend.trace import Role, Source, Trace, layout_of
@@ -40,17 +41,22 @@ class ModelTensors:
     def __init__(self, model: nn.Module, trace: Trace) -> None:
         self._trace = trace
         self._modules = list(model.named_modules())
+        self._recomputed = recomputed_buffers(model)
         self._held: dict[int, _Held] = {}
         self._placed: list[tuple[dict[str, Any], str, _Held]] = []
         self._attributes: list[dict[str, Any]] = []
 
-    def adopt(self, tensor: Tensor, name: str = "", *, role: Role | None = None, load: Any = None) -> StandIn:
+    def adopt(
+        self, tensor: Tensor, name: str = "", *, role: Role | None = None, load: Any = None
+    ) -> StandIn:
         if id(tensor) not in self._held:
             data = tensor.real() if isinstance(tensor, StandIn) else tensor
             if data.layout is not torch.strided or data.is_quantized:
                 kind = "quantized" if data.is_quantized else "sparse"
                 message = f"{name or 'a tensor that the model uses'} is {kind}"
                 raise error(Code.NOT_CAPTURABLE, message, help="use a dense floating-point tensor")
+            if data.is_meta and name in self._recomputed:
+                data = self._recomputed[name].to(data.dtype)
             load = load or (None if data.is_meta else lambda: data.detach().cpu())
             role = Role.WEIGHT if data.is_meta else role or _role_by_content(data)
             source = Source(name or f"tensor_{len(self._held)}", role, load)
@@ -61,7 +67,9 @@ class ModelTensors:
     @contextmanager
     def standing_in(self) -> Iterator[None]:
         containers = [vars(module) for _, module in self._modules]
-        containers += [c for each in containers for c in each.values() if isinstance(c, _CONTAINERS)]
+        containers += [
+            c for each in containers for c in each.values() if isinstance(c, _CONTAINERS)
+        ]
         saved = [(container, copy.copy(container)) for container in containers]
         try:
             for path, module in self._modules:
@@ -101,7 +109,7 @@ class ModelTensors:
                     weights = getattr(each, "weights_map", None)
                     key = name.removeprefix(f"{path}.")
                     if weights is not None and (each.place_submodules or "." not in key):
-                        return lambda: weights[key]  # noqa: B023 (returned at once)
+                        return lambda: weights[key]
         return None
 
     def state(self, stand_in: Callable[[Tensor], StandIn]) -> dict[fx.Node, fx.Node]:

@@ -93,7 +93,11 @@ class Recorder(TorchDispatchMode):
             given = bind_arguments(func, args, kwargs)
             if given[_UPDATES_STATISTICS[func._opname]] and given["running_mean"] is not None:
                 raise self.refusal("a norm updates its statistics", "run it in evaluation mode")
-        if _is_composite(func) and not is_taken_whole(func) and self._can_decompose(func, args, kwargs):
+        if (
+            _is_composite(func)
+            and not is_taken_whole(func)
+            and self._can_decompose(func, args, kwargs)
+        ):
             with self:
                 return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if torch.Tag.inplace_view in func.tags:
@@ -178,7 +182,9 @@ class Recorder(TorchDispatchMode):
         arguments = bind_arguments(func, args, kwargs)
         targets = [arguments[name] for name in written_arguments(func)]
         if not all(isinstance(target, Tensor) for target in targets):
-            raise self.refusal(f"{func.name()} writes to a list of tensors", "write to each in turn")
+            raise self.refusal(
+                f"{func.name()} writes to a list of tensors", "write to each in turn"
+            )
         if (variant := _functional_variant(func)) is None:
             returned, *values = self._record(func, args, kwargs)
             self._require_tensors(func, returned)
@@ -195,7 +201,9 @@ class Recorder(TorchDispatchMode):
     def write(self, target: StandIn, value: fx.Node, *, may_resize: bool = False) -> None:
         if layout_of(value).dtype != target.dtype:
             if not torch.can_cast(layout_of(value).dtype, target.dtype):
-                raise RuntimeError(f"a result of {layout_of(value).dtype} can't go into {target.dtype}")
+                raise RuntimeError(
+                    f"a result of {layout_of(value).dtype} can't go into {target.dtype}"
+                )
             value = self.trace.call(aten._to_copy.default, value, dtype=target.dtype)
         if layout_of(value).shape == target.shape:
             target.slot.write(value)
@@ -305,5 +313,7 @@ def _functional_variant(func: OpOverload) -> OpOverload | None:
     if func.namespace != "aten" or packet is None:
         return None
     overloads = (getattr(packet, name) for name in packet.overloads())
-    matches = (o for o in overloads if not written_arguments(o) and parameters(o) == parameters(func))
+    matches = (
+        o for o in overloads if not written_arguments(o) and parameters(o) == parameters(func)
+    )
     return next(matches, None)

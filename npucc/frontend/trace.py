@@ -63,7 +63,11 @@ class Trace:
 
     def leaf(self, source: Source, layout: Layout) -> fx.Node:
         is_input = source.role is Role.INPUT
-        node = self.graph.placeholder("input") if is_input else self.graph.create_node("get_attr", "tensor")
+        node = (
+            self.graph.placeholder("input")
+            if is_input
+            else self.graph.create_node("get_attr", "tensor")
+        )
         node.meta.update(source=source, layout=layout, weighted=source.role is Role.WEIGHT)
         return node
 
@@ -102,7 +106,9 @@ class Trace:
             for index, part in enumerate(layouts)
         )
 
-    def _call_for_real(self, operator: OpOverload, args: Any, kwargs: Any, failure: Exception) -> Any:
+    def _call_for_real(
+        self, operator: OpOverload, args: Any, kwargs: Any, failure: Exception
+    ) -> Any:
         """The results' shapes depend on data, or there is no shape-only kernel, or the call is bad."""
         try:
             real = map_nested((args, kwargs), fx.Node, self.value)

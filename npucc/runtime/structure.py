@@ -60,9 +60,15 @@ def _leaf(item: Any) -> Structure:
     if isinstance(item, torch.device):
         return {"device": "cpu"}
     if isinstance(item, np.ndarray) and item.dtype.kind in "biuf":
-        return {"array": [_leaf(x) for x in item.flat], "of": item.dtype.name, "shape": [*item.shape]}
+        return {
+            "array": [_leaf(x) for x in item.flat],
+            "of": item.dtype.name,
+            "shape": [*item.shape],
+        }
     named = item if hasattr(item, "__qualname__") else type(item)
-    return {"class" if isinstance(item, type) else "other": f"{named.__module__}:{named.__qualname__}"}
+    return {
+        "class" if isinstance(item, type) else "other": f"{named.__module__}:{named.__qualname__}"
+    }
 
 
 def describe(
@@ -83,7 +89,9 @@ def describe(
             return described | {"as": "namedtuple", "names": list(item._fields)}
         return described | {"as": "list" if isinstance(item, list) else "tuple"}
     if (fields := _fields(item)) is not None:
-        kind = "dict" if type(item) in (dict, collections.OrderedDict) else _leaf(type(item))["class"]
+        kind = (
+            "dict" if type(item) in (dict, collections.OrderedDict) else _leaf(type(item))["class"]
+        )
         pairs = [[_leaf(key), child(key, part)] for key, part in fields.items()]
         return {"fields": pairs, "as": kind}
     return _leaf(item)

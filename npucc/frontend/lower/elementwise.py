@@ -63,7 +63,9 @@ _logical("xor", ops.Xor())
 
 def _common_dtype(*operands: Operand) -> DType:
     a, b = (
-        torch.empty((0,) * min(o.rank, 1), dtype=TORCH_DTYPES[o.dtype]) if isinstance(o, Value) else o
+        torch.empty((0,) * min(o.rank, 1), dtype=TORCH_DTYPES[o.dtype])
+        if isinstance(o, Value)
+        else o
         for o in operands
     )
     return ir_dtype(torch.result_type(a, b))  # type: ignore[arg-type]

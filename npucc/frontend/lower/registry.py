@@ -81,7 +81,9 @@ def lowers(names: str, *, takes_complex: bool = False) -> Callable[[L], L]:
         for name in names.split():
             qualified = name if "::" in name else f"aten::{name}"
             key = qualified if "." in name else f"{qualified}.default"
-            LOWERINGS[key] = _Lowering(function, consumed, len(consumed) < len(parameters), takes_complex)
+            LOWERINGS[key] = _Lowering(
+                function, consumed, len(consumed) < len(parameters), takes_complex
+            )
         return function
 
     return register

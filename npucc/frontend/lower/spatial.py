@@ -83,7 +83,11 @@ def _pools(axes: int) -> None:
 
 def _resizer(names: str, mode: str) -> None:
     def lowering(
-        b: Lowerer, x: Value, output_size: Shape, align_corners: bool = False, **scales: float | None
+        b: Lowerer,
+        x: Value,
+        output_size: Shape,
+        align_corners: bool = False,
+        **scales: float | None,
     ) -> Value:
         return b(ops.Resize(tuple(output_size), mode, align_corners, tuple(scales.values())), x)
 

@@ -52,7 +52,9 @@ def opaque(op: ops.Opaque, *operands: Tensor) -> Sequence[Tensor]:
     results = [leaf for leaf in tree_leaves(returned) if isinstance(leaf, Tensor)]
     results += [arguments[name] for name in written]
     for index in op.unread:
-        results[index] = torch.zeros(op.results[index].shape, dtype=TORCH_DTYPES[op.results[index].dtype])
+        results[index] = torch.zeros(
+            op.results[index].shape, dtype=TORCH_DTYPES[op.results[index].dtype]
+        )
     types = tuple(map(type_of, results))
     if types != op.results:
         was, now = (", ".join(map(str, each)) for each in (op.results, types))

@@ -26,7 +26,15 @@ def conv_transpose(
 ) -> Tensor:
     inputs_first = weight.unflatten(0, (op.groups, -1)).transpose(1, 2).flatten(0, 1)
     return torch.convolution(
-        x, inputs_first, bias, op.stride, op.padding, op.dilation, True, op.output_padding, op.groups
+        x,
+        inputs_first,
+        bias,
+        op.stride,
+        op.padding,
+        op.dilation,
+        True,
+        op.output_padding,
+        op.groups,
     )
 
 

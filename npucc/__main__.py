@@ -1,0 +1,3 @@
+from npucc.cli.main import main
+
+main()

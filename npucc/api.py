@@ -1,0 +1,129 @@
+"""The public functions. Heavy modules load inside them, so that `import npucc` loads no torch."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from npucc.artifact.container import ArtifactFile, replacing
+from npucc.options import Options
+from npucc.plugins import Plugins, load_plugins
+from npucc.report import Report
+from npucc_ir.diagnostics import Code, error
+from npucc_targets.loading import load_target
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from npucc.runtime.simulator import Simulator
+
+StrPath = str | os.PathLike[str]
+
+
+class Artifact:
+    """A compiled model. Calling it runs npucc's simulator, not silicon."""
+
+    def __init__(self, report: Report, file: ArtifactFile | None) -> None:
+        self.report = report
+        self._optional_file = file
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Take the model's arguments and return torch tensors, in the structure that it does."""
+        return self._simulator(args, kwargs)
+
+    def save(self, path: StrPath) -> None:
+        """Write the `.nxq` file. State is saved as it was at compilation."""
+        contents = self._file.contents
+        with replacing(Path(path)) as file:
+            file.write(contents)
+
+    @property
+    def _file(self) -> ArtifactFile:
+        if self._optional_file is None:
+            message = "a dry run has only a report, and can't be run or saved"
+            raise error(Code.DRY_RUN, message, help="compile without dry_run")
+        return self._optional_file
+
+    @cached_property
+    def _simulator(self) -> Simulator:
+        from npucc.runtime.simulator import Simulator
+
+        return Simulator(self._file)
+
+    def __repr__(self) -> str:
+        summary = self.report.summary
+        return f"<npucc.Artifact for {self.report.target}: {summary.npu_nodes} of {summary.nodes} nodes on the NPU>"
+
+
+def compile(
+    model: nn.Module | StrPath,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    target: StrPath = "aries-rb",
+    calibration: Iterable[Any] | StrPath | None = None,
+    inputs: StrPath | None = None,
+    output: StrPath | None = None,
+    dry_run: bool = False,
+    dump_ir: StrPath | None = None,
+    plugin: Plugins = (),
+    progress: bool = False,
+    **options: Any,
+) -> Artifact:
+    """Compile `model` for inputs like `args` and `kwargs`. The model is left as it was.
+
+    `model` may also be any SOURCE that the command line takes. Each flag of `npucc compile` is a
+    keyword: `quant`, `allocator`, `pin`, `core_mode`, `strict` and so on. A calibration sample is
+    a tuple of arguments or a dict of keyword arguments. Raises `NpuccError` if it can't be done.
+    """
+    checked, chip = Options.of(**options), load_target(os.fspath(target))
+    for path in (inputs, calibration):  # before the slow imports and the model's loading
+        if isinstance(path, str | os.PathLike) and not Path(path).exists():
+            raise error(
+                Code.UNREADABLE_FILE, f"can't read {os.fspath(path)}: No such file or folder"
+            )
+    if output is not None and not dry_run and not Path(output).parent.is_dir():
+        raise error(Code.WRITE_FAILED, f"can't write {os.fspath(output)}: its folder doesn't exist")
+
+    from npucc import pipeline
+    from npucc.frontend.sources import resolve
+    from npucc.progress import Progress
+    from npucc.quant.files import read_samples
+
+    load_plugins(plugin)
+    shown = Progress(progress)
+    with shown.stage("load"):
+        loaded = resolve(model, args, kwargs, _path(inputs), with_weights=not dry_run)
+    if isinstance(calibration, str | os.PathLike):
+        calibration = read_samples(Path(calibration), loaded.encode_image)
+    job = pipeline.Job(
+        loaded.model,
+        loaded.args,
+        loaded.kwargs,
+        chip,
+        checked,
+        calibration,
+        dry_run,
+        _path(output),
+        _path(dump_ir),
+        shown,
+    )
+    return Artifact(*pipeline.run_on_cpu(job))
+
+
+def load(path: StrPath, *, plugin: Plugins = ()) -> Artifact:
+    """Open an `.nxq` file. `plugin` names the files or modules that define its custom operators."""
+    file = ArtifactFile.open(Path(path))
+    load_plugins(plugin)
+    if file.manifest.custom_ops:
+        from npucc.runtime.simulator import require_custom_ops
+
+        require_custom_ops(file)
+    return Artifact(file.report, file)
+
+
+def _path(path: StrPath | None) -> Path | None:
+    return None if path is None else Path(path)

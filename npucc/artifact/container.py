@@ -1,0 +1,164 @@
+"""The file itself: a stored ZIP64 whose tensors are aligned, checksummed and memory-mappable."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import mmap
+import os
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from npucc.artifact.manifest import FORMAT, Manifest
+from npucc.report import Report
+from npucc_ir.diagnostics import Code, NpuccError, describe, error
+from npucc_ir.graph import Graph
+from npucc_ir.text import ParseError, parse_graph
+
+M = TypeVar("M", bound=BaseModel)
+
+_ALIGNMENT = 64
+_LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
+_ZIP64_EXTRA_BYTES = 20
+_PADDING_ID = 0xD935  # the extra field that Android's zipalign pads with
+
+
+class ArtifactWriter:
+    """Streams members out as they come. The same calls give the same bytes."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._zip = zipfile.ZipFile(file, "w")
+        self._by_digest: dict[bytes, str] = {}
+        self._add("format.json", json.dumps({"nxq": FORMAT}).encode())
+
+    def __enter__(self) -> ArtifactWriter:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self._zip.close()
+
+    def add_tensor(self, data: memoryview) -> str:
+        digest = hashlib.sha256(data).digest()
+        if digest not in self._by_digest:
+            self._by_digest[digest] = f"tensors/{len(self._by_digest)}"
+            self._add(self._by_digest[digest], data)
+        return self._by_digest[digest]
+
+    def add_program(self, graph_text: str, manifest: Manifest, report: Report) -> None:
+        self._add("graph.txt", graph_text.encode())
+        self._add("manifest.json", manifest.model_dump_json().encode())
+        self._add("report.json", report.model_dump_json().encode())
+
+    def _add(self, name: str, data: bytes | memoryview) -> None:
+        info = zipfile.ZipInfo(name)  # dated 1980, like every member
+        info.create_system = 3
+        start = self._file.tell() + _LOCAL_HEADER.size + len(name) + 4 + _ZIP64_EXTRA_BYTES
+        padding = -start % _ALIGNMENT
+        info.extra = struct.pack("<HH", _PADDING_ID, padding) + bytes(padding)
+        with self._zip.open(info, "w", force_zip64=True) as member:
+            member.write(data)
+
+
+class ArtifactFile:
+    """An open artifact. Each part is read, and its checksum checked, when it is first needed."""
+
+    def __init__(self, file: IO[bytes], name: str) -> None:
+        self.name = name
+        try:
+            with zipfile.ZipFile(file) as archive:
+                self._members = {info.filename: info for info in archive.infolist()}
+            # A private mapping is writable, as torch wants, and never changes the file.
+            self.contents = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+        except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError):
+            raise self.damaged("it is not an .nxq file, or it is truncated") from None
+        if "format.json" not in self._members:
+            raise self.damaged("it is a ZIP file, but not an .nxq one")
+        stated = self._json("format.json")
+        if stated != {"nxq": FORMAT}:
+            raise self.damaged(f"it is in format {stated}, and this npucc reads format {FORMAT}")
+
+    @staticmethod
+    def open(path: Path) -> ArtifactFile:
+        try:
+            with path.open("rb") as file:
+                return ArtifactFile(file, str(path))
+        except OSError as failure:
+            raise error(Code.UNREADABLE_FILE, f"can't read {path}: {failure.strerror}") from None
+
+    def damaged(self, problem: str) -> NpuccError:
+        return error(
+            Code.BAD_ARTIFACT, f"can't use {self.name}: {problem}", help="compile it again"
+        )
+
+    def member(self, name: str) -> memoryview:
+        try:
+            info = self._members[name]
+            lengths = _LOCAL_HEADER.unpack_from(self.contents, info.header_offset)
+        except (KeyError, struct.error):
+            raise self.damaged(f"its part {name} is missing") from None
+        start = info.header_offset + _LOCAL_HEADER.size + sum(lengths)
+        data = self.contents[start : start + info.file_size]
+        if zlib.crc32(data) != info.CRC:
+            raise self.damaged(f"its part {name} fails its checksum")
+        return data
+
+    @property
+    def tensor_bytes(self) -> int:
+        return sum(i.file_size for name, i in self._members.items() if name.startswith("tensors/"))
+
+    @cached_property
+    def report(self) -> Report:
+        return self._model("report.json", Report)
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        return self._model("manifest.json", Manifest)
+
+    @property
+    def graph_text(self) -> str:
+        return str(self.member("graph.txt"), "utf-8", "replace")
+
+    @cached_property
+    def graph(self) -> Graph:
+        try:
+            return parse_graph(self.graph_text)
+        except ParseError as failure:
+            raise self.damaged(f"its graph is invalid at {failure}") from failure
+
+    def _json(self, name: str) -> Any:
+        try:
+            return json.loads(bytes(self.member(name)))
+        except ValueError as failure:
+            raise self.damaged(f"its part {name} is not JSON") from failure
+
+    def _model(self, name: str, model: type[M]) -> M:
+        try:
+            return model.model_validate(self._json(name))
+        except ValidationError as failure:
+            raise self.damaged(f"its part {name} is invalid: {describe(failure, 200)}") from failure
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes `path`'s place once it is whole. Until then, what was there stays."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        try:
+            with partial.open("w+b") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as failure:
+        raise error(Code.WRITE_FAILED, f"can't write {path}: {failure.strerror}") from failure

@@ -1,0 +1,136 @@
+"""`npucc compile` and `npucc explain-coloring`."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import npucc
+from npucc.artifact.container import ArtifactFile
+from npucc.cli import flags
+from npucc.cli.output import show, show_diagnostics, show_json
+from npucc.explain import coloring
+from npucc.explain.tables import text
+from npucc.report import Report
+from npucc.units import size
+from npucc_ir.diagnostics import NpuccError
+
+
+def compile_command(
+    source: flags.Source,
+    target: flags.Target = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Where to write (default: named after SOURCE).")
+    ] = None,
+    inputs: flags.Inputs = None,
+    calibration: Annotated[
+        Path | None, Option(help="A folder of images or tensor files, or one such file.")
+    ] = None,
+    quant: flags.Quant = None,
+    allocator: flags.AllocatorName = None,
+    pin: flags.Pins = None,
+    core_mode: flags.CoreMode = None,
+    strict: flags.Strict = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Stop after coloring; needs no weights.")
+    ] = False,
+    disable_fold: flags.DisableFold = None,
+    drop_float_round_trips: flags.DropRoundTrips = False,
+    dump_ir: Annotated[
+        Path | None, Option(metavar="DIR", help="Write the graph after each pass.")
+    ] = None,
+    plugin: flags.Plugins = None,
+    json: flags.Json = False,
+) -> None:
+    """Compile a model into an .nxq artifact, which runs on npucc's simulator."""
+    given = _given(locals(), "source", "json")
+    given["output"] = output = output or _default_output(source)
+    report = _report_of(source, given)
+    show_diagnostics(report.diagnostics)
+    if json:
+        show_json(report)
+    else:
+        show(coloring.operator_summary(report), "", coloring.verdict(report))
+    _exit_if_failed(report)
+    if not json and not dry_run:
+        show(text(f"wrote {output} ({size(output.stat().st_size)}) for npucc's simulator"))
+
+
+def explain_command(
+    subject: Annotated[
+        str,
+        Argument(metavar="ARTIFACT|SOURCE", help="An .nxq file, or anything that `compile` takes."),
+    ],
+    node: Annotated[
+        str | None, Option(metavar="SELECTOR", help="Explain these nodes in full.")
+    ] = None,
+    every_node: Annotated[bool, Option("--all", help="List every node with its reason.")] = False,
+    target: flags.Target = None,
+    inputs: flags.Inputs = None,
+    quant: flags.Quant = None,
+    allocator: flags.AllocatorName = None,
+    pin: flags.Pins = None,
+    core_mode: flags.CoreMode = None,
+    strict: flags.Strict = False,
+    disable_fold: flags.DisableFold = None,
+    drop_float_round_trips: flags.DropRoundTrips = False,
+    plugin: flags.Plugins = None,
+    json: flags.Json = False,
+) -> None:
+    """Say which device each operator got, and why."""
+    given = _given(locals(), "subject", "node", "every_node", "json")
+    if subject.lower().endswith(".nxq") or (
+        Path(subject).is_file() and not subject.endswith(".py")
+    ):
+        report = ArtifactFile.open(Path(subject)).report
+        if unusable := [
+            name for name, value in given.items() if (name, value) != ("target", report.target)
+        ]:
+            flag = f"--{unusable[0].replace('_', '-')}"
+            raise typer.BadParameter(f"{flag} applies to a SOURCE; an artifact is already colored")
+    else:
+        report = _report_of(subject, given | {"dry_run": True})
+    show_diagnostics(report.diagnostics)
+    nodes = None if node is None else coloring.selected(report, node)
+    if json:
+        show_json(report if nodes is None else report.model_copy(update={"nodes": nodes}))
+    elif nodes is not None:
+        show(*map(coloring.node_details, nodes))
+    elif every_node:
+        show(coloring.verdict(report), "", coloring.node_lines(report))
+    else:
+        show(
+            coloring.overview(report),
+            "",
+            text("--all lists every node, and --node SELECTOR explains some in full"),
+        )
+    _exit_if_failed(report)
+
+
+def _given(parameters: dict[str, Any], *own: str) -> dict[str, Any]:
+    """The flags that were set, other than the command's `own`. Each is a keyword of `compile`."""
+    return {name: value for name, value in parameters.items() if value and name not in own}
+
+
+def _report_of(source: str, keywords: dict[str, Any]) -> Report:
+    """A graph that can't be colored has a report too."""
+    try:
+        return npucc.compile(source, progress=True, **keywords).report
+    except NpuccError as failure:
+        if not isinstance(failure.report, Report):
+            raise
+        return failure.report
+
+
+def _exit_if_failed(report: Report) -> None:
+    if any(each.severity == "error" for each in report.diagnostics):
+        raise typer.Exit(1)
+
+
+def _default_output(source: str) -> Path:
+    name = Path(source).resolve().name if Path(source).is_dir() else re.split(r"[/:]", source)[-1]
+    return Path(f"{name or 'model'}.nxq")

@@ -1,0 +1,45 @@
+"""`npucc inspect` and `npucc targets`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from npucc.artifact.container import ArtifactFile
+from npucc.cli import flags
+from npucc.cli.output import show, show_json
+from npucc.explain.artifact import inspect_artifact, inspection_view
+from npucc.explain.coloring import verdict
+from npucc.explain.tables import table, text
+from npucc.explain.target import target_view
+from npucc_targets.loading import load_target, target_names
+
+
+def inspect_command(
+    artifact: flags.ArtifactPath,
+    ir: Annotated[bool, Option("--ir", help="Print the graph.")] = False,
+    json: flags.Json = False,
+) -> None:
+    """Show an artifact's inputs, outputs, options and size."""
+    file = ArtifactFile.open(artifact)
+    if ir:
+        show(map(text, file.graph_text.splitlines()))
+    elif json:
+        show_json(inspect_artifact(file))
+    else:
+        show(verdict(file.report), "", inspection_view(inspect_artifact(file)))
+
+
+def targets_command(
+    name: Annotated[str | None, Argument(help="Show this target's figures and limits.")] = None,
+    json: flags.Json = False,
+) -> None:
+    """List the targets, or describe one."""
+    targets = [load_target(each) for each in ([name] if name else target_names())]
+    if json:
+        show_json(targets[0] if name else targets)
+    elif name:
+        show(target_view(targets[0]))
+    else:
+        show(table(["target", "description"], ((each.name, each.description) for each in targets)))

@@ -1,0 +1,1 @@
+"""Coloring: which device runs each node, and in what order. Plain data, and no torch."""

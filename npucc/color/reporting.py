@@ -1,0 +1,113 @@
+"""Builds the report of a coloring."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from npucc.color.coloring import Coloring
+from npucc.color.problem import HOST, Segment, device_name
+from npucc.color.reasons import reasons
+from npucc.options import Options
+from npucc.report import UNPLACED, NodeReport, OperatorReport, Report, SegmentReport, Summary
+from npucc_ir.diagnostics import Diagnostic
+from npucc_targets.cost import CostModel
+
+
+def build_report(
+    coloring: Coloring, costs: CostModel, options: Options, warnings: Sequence[Diagnostic]
+) -> Report:
+    nodes = _nodes(coloring, options)
+    on_npu = [node for node in nodes if node.device.startswith("npu")]
+    macs = sum(node.macs for node in nodes)
+    npu_mac_share = _share(sum(node.macs for node in on_npu), macs)
+    summary = Summary(
+        nodes=len(nodes),
+        npu_nodes=len(on_npu),
+        host_nodes=sum(node.device == "host" for node in nodes),
+        npu_segments=sum(segment.device != HOST for segment in coloring.plan.segments),
+        macs=macs,
+        npu_mac_share=npu_mac_share,
+        int8_mac_share=npu_mac_share if options.precision.activation_bits == 8 else 0,
+        estimated_us=coloring.plan.cost_ns / 1e3,
+        greedy_us=coloring.solution.greedy.cost_ns / 1e3,
+        lower_bound_us=coloring.solution.lower_bound_ns / 1e3,
+    )
+    return Report(
+        target=costs.target.name,
+        core_mode=costs.core_mode,
+        quant=options.scheme,
+        allocator=options.allocator,
+        summary=summary,
+        operators=_operators(nodes),
+        segments=[_segment(coloring, segment, nodes) for segment in coloring.plan.segments],
+        nodes=nodes,
+        diagnostics=[*coloring.errors, *warnings],
+    )
+
+
+def _share(part: float, whole: float) -> float:
+    return part / whole if whole else 0.0
+
+
+def _nodes(coloring: Coloring, options: Options) -> list[NodeReport]:
+    plan = coloring.plan
+    segment_of = {task: n for n, segment in enumerate(plan.segments) for task in segment.tasks}
+    unplaced = {name for each in coloring.errors for name in each.nodes}
+    why = reasons(coloring, greedy=options.allocator == "greedy")
+    reports = []
+    for index, node in enumerate(coloring.nodes):
+        module, *fused_modules = dict.fromkeys(site.module for site in node.origin.sites())
+        reports.append(
+            NodeReport(
+                name=node.name,
+                op=node.op.label,
+                device=UNPLACED if node.name in unplaced else device_name(plan.devices[index]),
+                module=module,
+                source=node.origin.site.source,
+                reason=why[index],
+                operands=[str(each) for each in node.operand_types],
+                results=[str(each) for each in node.result_types],
+                macs=node.macs,
+                estimated_us=coloring.problem.tasks[index].cost_ns(plan.devices[index]) / 1e3,
+                segment=segment_of[index],
+                fused_modules=fused_modules,
+                folds=node.origin.folds(),
+                declined_folds=node.notes,
+            )
+        )
+    return reports
+
+
+def _segment(coloring: Coloring, segment: Segment, reports: list[NodeReport]) -> SegmentReport:
+    nodes = [reports[task] for task in segment.tasks]
+    flows = [coloring.problem.flows[index] for index in segment.uploads + segment.downloads]
+    return SegmentReport(
+        device=device_name(segment.device),
+        nodes=len(nodes),
+        first=nodes[0].name,
+        last=nodes[-1].name,
+        macs=sum(node.macs for node in nodes),
+        compute_us=round(sum(node.estimated_us for node in nodes), 3),
+        transfer_us=sum(flow.transfer_ns for flow in flows) / 1e3,
+        launch_us=0 if segment.device == HOST else coloring.problem.launch_ns / 1e3,
+    )
+
+
+def _operators(nodes: list[NodeReport]) -> list[OperatorReport]:
+    by_op = defaultdict(list)
+    for node in nodes:
+        by_op[node.op].append(node)
+    macs, time = sum(node.macs for node in nodes), sum(node.estimated_us for node in nodes)
+    rows = [
+        OperatorReport(
+            op=op,
+            count=len(alike),
+            npu=sum(node.device.startswith("npu") for node in alike),
+            host=sum(node.device == "host" for node in alike),
+            mac_share=_share(sum(node.macs for node in alike), macs),
+            time_share=_share(sum(node.estimated_us for node in alike), time),
+        )
+        for op, alike in by_op.items()
+    ]
+    return sorted(rows, key=lambda row: (-row.mac_share, -row.time_share, row.op))

@@ -1,0 +1,1 @@
+"""Renders reports for people. Nothing here needs torch."""

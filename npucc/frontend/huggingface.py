@@ -1,0 +1,102 @@
+"""Loads a Hugging Face model by its id or from a folder."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import transformers
+from torch import Tensor, nn
+
+from npucc.frontend.empty_models import without_weights
+from npucc.frontend.made_up_inputs import InputMaker
+from npucc_ir.diagnostics import Code, describe, error
+
+
+def load(
+    source: str, with_weights: bool, make_inputs: bool
+) -> tuple[nn.Module, dict[str, Any], Callable[[Any], Mapping[str, Tensor]] | None]:
+    """The model, example inputs if asked for, and what prepares an image for it."""
+    if Path(source).is_dir() and not (Path(source) / "config.json").is_file():
+        raise error(
+            Code.UNREADABLE_FILE, f"can't read {Path(source) / 'config.json'}: No such file"
+        )
+    with _quiet():
+        try:
+            config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+        except Exception as failure:
+            message = f"{source} is no folder or Hugging Face model that can be read: {describe(failure, 200)}"
+            raise error(Code.BAD_SOURCE, message) from failure
+        try:
+            model = _with_weights(source, config) if with_weights else _empty(config)
+        except Exception as failure:
+            message = f"can't load the model {source}: {describe(failure, 300)}"
+            help = "--dry-run needs only its config.json" if with_weights else ""
+            raise error(Code.BAD_SOURCE, message, help=help) from failure
+        maker = InputMaker(model.eval(), _image_processor(source, model))
+        return (
+            model,
+            maker.inputs() if make_inputs else {},
+            maker.encode_image if maker.processor else None,
+        )
+
+
+def _model_class(config: Any) -> Any:
+    named = (getattr(transformers, name, None) for name in config.architectures or ())
+    by_type = (
+        mapping[type(config)]
+        for mapping in (
+            transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+            transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+            transformers.MODEL_MAPPING,
+        )
+        if type(config) in mapping
+    )
+    found = next(filter(None, named), None) or next(by_type, None)
+    if found is None:
+        raise LookupError(f"Transformers has no model class for {config.model_type}")
+    return found[0] if isinstance(found, tuple) else found
+
+
+def _with_weights(source: str, config: Any) -> Any:
+    model, loading = _model_class(config).from_pretrained(
+        source, dtype="auto", output_loading_info=True
+    )
+    if missing := sorted(loading["missing_keys"]):  # Transformers would fill them with noise
+        raise LookupError(f"the checkpoint lacks {len(missing)} weights, such as {missing[0]}")
+    return model
+
+
+def _empty(config: Any) -> Any:
+    with without_weights():
+        return _model_class(config)._from_config(config)
+
+
+def _image_processor(source: str, model: Any) -> Any:
+    if not InputMaker(model, None).takes("pixel_values"):
+        return None
+    if Path(source).is_dir() and not any(Path(source).glob("*processor_config.json")):
+        return None
+    try:
+        from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+        return AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
+    except (OSError, ValueError, ImportError):
+        return None
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """npucc shows its own progress, and diagnoses what matters of Transformers' warnings."""
+    logging = transformers.utils.logging
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()

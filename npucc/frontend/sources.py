@@ -1,0 +1,128 @@
+"""Turns a SOURCE into a model and example inputs."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from npucc.examples import build_example
+from npucc.plugins import import_file
+from npucc.runtime.tensor_files import read_tensors
+from npucc_ir.diagnostics import Code, NpuccError, describe, did_you_mean, error
+
+_FORMS = "a Hugging Face id or folder, file.py:function, or example:NAME"
+
+
+@dataclass
+class Loaded:
+    model: nn.Module
+    args: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    encode_image: Callable[[Any], Mapping[str, Tensor]] | None = None
+
+
+def resolve(
+    source: nn.Module | str | os.PathLike[str],
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    inputs: Path | None = None,
+    *,
+    with_weights: bool = True,
+) -> Loaded:
+    """Inputs that are given, directly or in a file, replace the source's own."""
+    if inputs is not None:
+        args, kwargs = _from_file(inputs)
+    elif isinstance(args, Mapping | Tensor):
+        args, kwargs = _as_arguments(args) if kwargs is None else ((args,), kwargs)
+    has_inputs = bool(args or kwargs)
+    if isinstance(source, nn.Module):
+        loaded = Loaded(source)
+    elif isinstance(source, str | os.PathLike):
+        loaded = _load(os.fspath(source), with_weights, make_inputs=not has_inputs)
+    else:
+        message = f"the model must be a torch.nn.Module, and is a {type(source).__name__}"
+        raise error(Code.BAD_SOURCE, message)
+    if inputs is not None:
+        args, kwargs = _in_model_precision(loaded.model, args, kwargs or {})
+    if has_inputs:
+        loaded.args, loaded.kwargs = tuple(args), dict(kwargs or {})
+    return loaded
+
+
+def _load(source: str, with_weights: bool, make_inputs: bool) -> Loaded:
+    if source.startswith("example:"):
+        return _from_factory(source, lambda: build_example(source.removeprefix("example:")))
+    if match := re.fullmatch(r"(.+\.py)(?::(\w*))?", source):
+        module, name = import_file(Path(match[1])), match[2] or ""
+        if not callable(factory := getattr(module, name, None)):
+            help = (
+                did_you_mean(name, vars(module)) or "name a function that returns (model, inputs)"
+            )
+            raise error(Code.BAD_SOURCE, f"{match[1]} has no function {name}".rstrip(), help=help)
+        return _from_factory(source, factory)
+    if Path(source).is_file():
+        raise error(Code.BAD_SOURCE, f"can't compile the file {source}", help=f"give {_FORMS}")
+    is_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source) and not re.search(
+        r"\.(pt2?|onnx|nir|nxq)$", source
+    )
+    if not Path(source).is_dir() and not is_hub_id:
+        message = f"can't read {source}: No such file or folder"
+        raise error(Code.UNREADABLE_FILE, message, help=f"give {_FORMS}")
+
+    from npucc.frontend import huggingface  # Transformers is slow to import
+
+    model, kwargs, encode_image = huggingface.load(source, with_weights, make_inputs)
+    return Loaded(model, (), kwargs, encode_image)
+
+
+def _from_factory(source: str, factory: Callable[[], Any]) -> Loaded:
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)  # so that `verify` gets the random weights that `compile` got
+            made = factory()
+    except Exception as failure:
+        if isinstance(failure, NpuccError):
+            raise
+        raise error(Code.BAD_SOURCE, f"{source} raised {describe(failure)}") from failure
+    match made:
+        case (nn.Module() as model, Mapping() | Tensor() | tuple() | list() as inputs):
+            return Loaded(model, *_as_arguments(inputs))
+        case (nn.Module() as model, tuple() | list() as args, Mapping() as kwargs):
+            return Loaded(model, args, kwargs)
+    raise error(Code.BAD_SOURCE, f"{source} must return (model, args) or (model, kwargs)")
+
+
+def _as_arguments(inputs: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    if isinstance(inputs, Mapping):
+        return (), inputs
+    return (inputs,) if isinstance(inputs, Tensor) else tuple(inputs), {}
+
+
+def _from_file(path: Path) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    tensors = read_tensors(path)
+    if not tensors:
+        raise error(Code.BAD_INPUT, f"{path} holds no tensor")
+    args = []
+    while f"arr_{len(args)}" in tensors:
+        args.append(tensors.pop(f"arr_{len(args)}"))
+    return args, tensors
+
+
+def _in_model_precision(
+    model: nn.Module, args: Sequence[Tensor], kwargs: Mapping[str, Tensor]
+) -> tuple[Sequence[Tensor], Mapping[str, Tensor]]:
+    """NumPy makes float64 by default, and has no bfloat16."""
+    dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
+
+    def converted(tensor: Tensor) -> Tensor:
+        is_numpy_float = tensor.dtype is torch.float64 or dtype is torch.bfloat16
+        return tensor.to(dtype) if tensor.is_floating_point() and is_numpy_float else tensor
+
+    return [converted(t) for t in args], {name: converted(t) for name, t in kwargs.items()}

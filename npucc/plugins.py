@@ -1,0 +1,56 @@
+"""Loads the user's code: models in Python files, and libraries that define custom operators."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from types import ModuleType
+
+from npucc_ir.diagnostics import Code, describe, error
+
+Plugins = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+
+def load_plugins(plugins: Plugins) -> None:
+    """Each is a Python file, a shared library or the name of a module."""
+    for plugin in map(os.fspath, [plugins] if isinstance(plugins, str | os.PathLike) else plugins):
+        if plugin.endswith(".py"):
+            import_file(Path(plugin))
+            continue
+        try:
+            if plugin.endswith((".so", ".dylib", ".dll")):
+                importlib.import_module("torch").ops.load_library(plugin)
+            else:
+                importlib.import_module(plugin)
+        except Exception as failure:
+            message = f"can't load the plugin {plugin}: {describe(failure)}"
+            raise error(Code.BAD_SOURCE, message) from failure
+
+
+def import_file(path: Path) -> ModuleType:
+    """Run a file once, as `import` would from its folder: operators can't be registered twice."""
+    if not path.is_file():
+        raise error(Code.UNREADABLE_FILE, f"can't read {path}: No such file")
+    path = path.resolve()
+    name = path.stem
+    while name in sys.modules:
+        if Path(getattr(sys.modules[name], "__file__", None) or "").resolve() == path:
+            return sys.modules[name]
+        name += "_"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None  # noqa: PT018
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except Exception as failure:
+        del sys.modules[name]
+        raise error(
+            Code.BAD_SOURCE, f"importing {path.name} raised {describe(failure)}"
+        ) from failure
+    return module

@@ -1,0 +1,1 @@
+"""Calibration, and the choice of encodings for activations and constants."""

@@ -1,0 +1,80 @@
+"""What a compilation decided, and why. `--json` prints this model. All times are estimates."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from npucc_ir.diagnostics import Diagnostic
+
+UNPLACED = "none"  # the device of a node that could get no color
+
+
+class Reason(BaseModel):
+    kind: Literal[
+        "illegal", "pinned", "ignored", "tied", "capacity", "segment-limit", "cost", "greedy"
+    ]
+    text: str
+
+
+class NodeReport(BaseModel):
+    name: str
+    op: str
+    device: str
+    module: str
+    source: str
+    reason: Reason
+    operands: list[str]
+    results: list[str]
+    macs: int
+    estimated_us: float
+    segment: int
+    fused_modules: list[str]  # other modules whose work this node does
+    folds: list[str]
+    declined_folds: dict[str, str]
+
+
+class SegmentReport(BaseModel):
+    device: str
+    nodes: int
+    first: str
+    last: str
+    macs: int
+    compute_us: float
+    transfer_us: float
+    launch_us: float
+
+
+class OperatorReport(BaseModel):
+    op: str
+    count: int
+    npu: int
+    host: int
+    mac_share: float
+    time_share: float
+
+
+class Summary(BaseModel):
+    nodes: int
+    npu_nodes: int
+    host_nodes: int
+    npu_segments: int
+    macs: int
+    npu_mac_share: float
+    int8_mac_share: float
+    estimated_us: float
+    greedy_us: float
+    lower_bound_us: float
+
+
+class Report(BaseModel):
+    target: str
+    core_mode: str
+    quant: str
+    allocator: str
+    summary: Summary
+    operators: list[OperatorReport]
+    segments: list[SegmentReport]
+    nodes: list[NodeReport]
+    diagnostics: list[Diagnostic]

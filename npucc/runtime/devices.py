@@ -1,0 +1,113 @@
+"""The host and the simulated NPU. Each has its own memory, so a missing transfer can't go unseen."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from npucc.artifact.manifest import Encoding
+from npucc.runtime.integer_kernels import run_matrix_op
+from npucc.runtime.kernels import run_kernel
+from npucc.runtime.kernels.host import GuardError
+from npucc.runtime.quantized import Quantized, quantize
+from npucc.runtime.torch_types import TORCH_DTYPES
+from npucc_ir import ops
+from npucc_ir.diagnostics import Code, NpuccError, Place, describe, error, location
+from npucc_ir.graph import Node, Value, ancestors
+
+
+class Device:
+    """Computes in the graph's own types: the host, and the NPU when nothing is quantized."""
+
+    def __init__(self, constant: Callable[[Node, int], Any]) -> None:
+        self._constant = constant
+        self.memory: dict[Value, Any] = {}
+
+    def store(self, value: Value, tensor: Tensor) -> None:
+        self.memory[value] = tensor
+
+    def fetch(self, value: Value) -> Tensor:
+        tensor: Tensor = self.memory[value]
+        return tensor
+
+    def run(self, node: Node) -> None:
+        operands = [
+            self._constant(node, index) if value.is_constant else self.memory[value]
+            for index, value in enumerate(node.operands)
+        ]
+        try:
+            results = self._compute(node, operands)
+        except GuardError as failure:
+            raise _guard_failure(node, failure) from None
+        except Exception as failure:
+            message = f"{node.op.label} failed on these inputs with {describe(failure)}"
+            raise error(Code.KERNEL_FAILED, message, places=[Place.of(node)]) from failure
+        self.memory.update(zip(node.results, results, strict=True))
+
+    def _compute(self, node: Node, operands: Sequence[Any]) -> Sequence[Any]:
+        return run_kernel(node.op, operands)
+
+
+class IntegerNpu(Device):
+    """Holds every float tensor as integer codes."""
+
+    def __init__(
+        self, constant: Callable[[Node, int], Any], encodings: Mapping[str, Encoding]
+    ) -> None:
+        super().__init__(constant)
+        self._encodings = encodings
+
+    def store(self, value: Value, tensor: Tensor) -> None:
+        if value.dtype.is_float and tensor.isnan().any():
+            message = f"{value.name} holds NaN, which the NPU's integers can't"
+            raise error(
+                Code.BAD_INPUT, message, help="check the inputs, or compile with --quant none"
+            )
+        self.memory[value] = self._encoded(value, tensor)
+
+    def fetch(self, value: Value) -> Tensor:
+        return _real(self.memory[value]).to(TORCH_DTYPES[value.dtype])
+
+    def _encoded(self, value: Value, tensor: Tensor) -> Quantized | Tensor:
+        return quantize(tensor, self._encodings[value.name]) if value.dtype.is_float else tensor
+
+    def _compute(self, node: Node, operands: Sequence[Any]) -> Sequence[Any]:
+        op, first = node.op, operands[0]
+        if isinstance(first, Quantized) and keeps_encoding(node):
+            moved = (
+                first.codes
+                if isinstance(op, ops.Cast)
+                else run_kernel(op, [first.codes, *operands[1:]])[0]
+            )
+            return (first._replace(codes=moved),)
+        if isinstance(first, Quantized) and op.unit is ops.Unit.MATRIX:
+            results = run_matrix_op(op, operands, self._encodings[node.result.name])
+        else:
+            results = run_kernel(op, [_real(operand) for operand in operands])
+        return [self._encoded(*pair) for pair in zip(node.results, results, strict=True)]
+
+
+def keeps_encoding(node: Node) -> bool:
+    """Whether its result is its first operand's codes, at most rearranged."""
+    is_float_cast = isinstance(node.op, ops.Cast) and node.op.dtype.is_float
+    return (node.op.unit is ops.Unit.MOVE or is_float_cast) and node.operands[0].dtype.is_float
+
+
+def _real(held: Quantized | Tensor) -> Tensor:
+    if isinstance(held, Quantized):
+        return held.real()
+    return held.float() if held.is_floating_point() else held
+
+
+def _guard_failure(node: Node, failure: GuardError) -> NpuccError:
+    inputs = [v.name for v in ancestors(node.operands) if not v.producer and not v.is_constant]
+    site = node.origin.site
+    return error(
+        Code.GUARD_FAILED,
+        f"the artifact was not compiled for this {' and '.join(inputs) or 'call'}: Python used a"
+        f" value that depends on it, in {location(site.module, site.source)}; {failure}",
+        places=[Place.of(node)],
+        help="compile the model again with inputs like these",
+    )

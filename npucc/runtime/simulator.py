@@ -1,0 +1,99 @@
+"""Runs an artifact, from the file alone."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npucc.artifact.container import ArtifactFile
+from npucc.artifact.manifest import Stored, npu_constant_key, operand_role
+from npucc.artifact.signature import name_arguments
+from npucc.runtime.calls import finish_call, flat_inputs
+from npucc.runtime.constants import evaluate
+from npucc.runtime.devices import Device, IntegerNpu
+from npucc.runtime.executor import Executor, Step
+from npucc.runtime.kernels.host import has_host_kernel
+from npucc.runtime.quantized import Quantized, unpack_nibbles
+from npucc.runtime.torch_types import TORCH_DTYPES
+from npucc_ir.diagnostics import Code, error
+from npucc_ir.graph import Node, Value
+
+
+def require_custom_ops(file: ArtifactFile) -> None:
+    missing = [target for target in file.manifest.custom_ops if not has_host_kernel(target)]
+    if missing:
+        names = ", ".join(target.removesuffix(".default") for target in missing)
+        raise error(
+            Code.MISSING_CUSTOM_OPS,
+            f"{file.name} needs custom operators that are not registered: {names}",
+            help="load the file or module that defines them with --plugin, or import it first",
+        )
+
+
+class Simulator:
+    def __init__(self, file: ArtifactFile) -> None:
+        self._file = file
+        self._manifest = manifest = file.manifest
+        self._member = cache(file.member)  # so that each checksum is computed once
+        self._constant = cache(self._load_constant)
+        self._lock = threading.Lock()  # device memory and state belong to one call at a time
+        self._state = [self._tensor(stored) for stored in manifest.initial_state]
+
+        graph = file.graph
+        nodes = {node.name: node for node in graph.nodes}
+        values = {v.name: v for v in (*graph.inputs, *(r for n in graph.nodes for r in n.results))}
+        devices = {"host": Device(self._plain_operand)}
+        for name in {segment.device for segment in manifest.segments} - {"host"}:
+            if manifest.options.scheme == "none":
+                devices[name] = Device(self._plain_operand)
+            else:
+                devices[name] = IntegerNpu(cache(self._npu_operand), manifest.encodings)
+        steps = [
+            Step(
+                devices[segment.device],
+                [nodes[name] for name in segment.nodes],
+                [values[name] for name in segment.uploads],
+                [values[name] for name in segment.downloads],
+            )
+            for segment in manifest.segments
+        ]
+        self._executor = Executor(graph, devices["host"], steps, self._constant)
+
+    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        signature = self._manifest.signature
+        arguments = name_arguments(signature.positional, args, kwargs)
+        inputs = flat_inputs(signature, self._file.graph.inputs, arguments)
+        with self._lock:
+            outputs = self._executor([*inputs, *self._state])
+            self._state = [outputs[write.output] for write in signature.state]
+        return finish_call(signature, arguments, inputs, outputs)
+
+    def _tensor(self, stored: Stored) -> Tensor:
+        data, dtype = self._member(stored.member), TORCH_DTYPES[stored.dtype]
+        if len(data) != torch.Size(stored.shape).numel() * dtype.itemsize:
+            raise self._file.damaged(f"its part {stored.member} has the wrong size")
+        flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
+        return flat.view(stored.shape)
+
+    def _load_constant(self, value: Value) -> Tensor:
+        if value.literal is not None:
+            return evaluate(value)
+        return self._tensor(self._manifest.constants[value.name])
+
+    def _plain_operand(self, node: Node, index: int) -> Tensor:
+        return self._constant(node.operands[index])
+
+    def _npu_operand(self, node: Node, index: int) -> Quantized | Tensor:
+        if operand_role(node, index) is None:
+            return self._plain_operand(node, index)
+        held = self._manifest.npu_constants[npu_constant_key(node, index)]
+        codes = self._tensor(held.codes)
+        if held.encoding.bits == 4:
+            codes = unpack_nibbles(codes, node.operands[index].shape)
+        scales = self._tensor(held.channel_scales) if held.channel_scales else None
+        return Quantized(codes, held.encoding, scales)

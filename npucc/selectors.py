@@ -1,0 +1,55 @@
+"""Finds the nodes that a user means: by node name, op kind, module path, glob or `re:`."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from npucc_ir.diagnostics import Code, did_you_mean, error
+from npucc_ir.graph import Node
+
+
+class Names(NamedTuple):
+    """All that a node answers to."""
+
+    name: str
+    op: str
+    modules: Sequence[str]  # of every call that was fused into it
+
+
+def select(nodes: Sequence[Node], selector: str) -> list[Node]:
+    names = [Names(n.name, n.op.label, [site.module for site in n.origin.sites()]) for n in nodes]
+    return [nodes[index] for index in select_indices(names, selector)]
+
+
+def select_indices(candidates: Sequence[Names], selector: str) -> list[int]:
+    """A selector that matches nothing is an error: a silent no-op would mislead."""
+    matches = _matcher(selector)
+    found = [i for i, names in enumerate(candidates) if any(map(matches, _spellings(names)))]
+    if not found:
+        known = (spelling for names in candidates for spelling in _spellings(names))
+        raise error(
+            Code.BAD_SELECTOR,
+            f"the selector {selector} matches no node",
+            help=did_you_mean(selector, known) or "`npucc explain-coloring --all` lists the nodes",
+        )
+    return found
+
+
+def _spellings(names: Names) -> Iterable[str]:
+    """A module's path stands for all that is inside it."""
+    yield from (names.name, names.op, names.op.removeprefix("aten::"))
+    for module in names.modules:
+        parts = module.split(".")
+        yield from (".".join(parts[:stop]) for stop in range(1, len(parts) + 1) if module)
+
+
+def _matcher(selector: str) -> Callable[[str], object]:
+    if not selector.startswith("re:"):
+        return lambda name: name == selector or fnmatch.fnmatchcase(name, selector)
+    try:
+        return re.compile(selector.removeprefix("re:")).fullmatch
+    except re.error as failure:
+        raise error(Code.BAD_SELECTOR, f"{selector} is no regular expression: {failure}") from None
