@@ -55,7 +55,10 @@ class Artifact:
 
     def __repr__(self) -> str:
         summary = self.report.summary
-        return f"<npucc.Artifact for {self.report.target}: {summary.npu_nodes} of {summary.nodes} nodes on the NPU>"
+        return (
+            f"<npucc.Artifact for {self.report.target}: {summary.npu_nodes} of"
+            f" {summary.nodes} nodes on the NPU>"
+        )
 
 
 def compile(

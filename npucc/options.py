@@ -82,8 +82,8 @@ class Options(BaseModel):
             return Options(**{name: value for name, value in given.items() if value is not None})
         except ValidationError as failure:
             fault = failure.errors()[0]
-            name, problem = fault["loc"][0], fault["msg"].removeprefix("Value error, ")
-            raise error(Code.BAD_OPTION, f"bad {name} {given[str(name)]!r}: {problem}") from None
+            name, problem = str(fault["loc"][0]), fault["msg"].removeprefix("Value error, ")
+            raise error(Code.BAD_OPTION, f"bad {name} {given[name]!r}: {problem}") from None
 
     @property
     def scheme(self) -> Scheme:
@@ -105,7 +105,10 @@ class Options(BaseModel):
         weight_bits, activation_bits = self.precision
         offered = target.precisions
         if weight_bits not in offered.weight_bits or activation_bits not in offered.activation_bits:
-            help = f"its weights have {list(offered.weight_bits)} bits, its activations {list(offered.activation_bits)}"
+            help = (
+                f"its weights have {list(offered.weight_bits)} bits, its activations"
+                f" {list(offered.activation_bits)}"
+            )
             raise error(Code.BAD_OPTION, f"{target.name} can't run {self.scheme}", help=help)
         return CostModel(target, mode)
 

@@ -41,11 +41,11 @@ class Job:
     kwargs: Mapping[str, Any]
     target: Target
     options: Options
-    calibration: Iterable[Any] | None = None
-    dry_run: bool = False
-    output: Path | None = None
-    dump_ir: Path | None = None
-    progress: Progress = Progress()
+    calibration: Iterable[Any] | None
+    dry_run: bool
+    output: Path | None
+    dump_ir: Path | None
+    progress: Progress
 
 
 def run(job: Job) -> tuple[Report, ArtifactFile | None]:

@@ -62,7 +62,10 @@ def verify(artifact: Artifact, source: Loaded, tolerance: float | None = None) -
     diagnostics = []
     if failed := [check for check in checks if not check.passed]:
         worst = max(failed, key=lambda check: check.relative_error)
-        message = f"output {worst.name} is off by {worst.relative_error:.3g}, past the tolerance of {worst.tolerance:g}"
+        message = (
+            f"output {worst.name} is off by {worst.relative_error:.3g}, past the"
+            f" tolerance of {worst.tolerance:g}"
+        )
         help = "compile with --quant none to tell a quantization loss from a fault in folding"
         if not is_quantized:
             help = (

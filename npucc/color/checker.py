@@ -1,4 +1,4 @@
-"""Replays a finished plan. It shares no code with the solver, whose mistakes it is there to catch."""
+"""Replays a finished plan. It shares no code with the solver, whose mistakes it must catch."""
 
 from __future__ import annotations
 

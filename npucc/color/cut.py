@@ -1,7 +1,7 @@
 """The minimum cut that relaxes the problem: launches are charged along one chain of tasks only.
 
-Each time a chain of dependent tasks enters the NPU, any schedule needs another segment. So the cut's
-value is a lower bound, whichever chain is taken, and its coloring is a good candidate.
+Each time a chain of dependent tasks enters the NPU, any schedule needs another segment. So the
+cut's value is a lower bound, whichever chain is taken, and its coloring is a good candidate.
 """
 
 from __future__ import annotations

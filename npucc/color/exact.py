@@ -34,7 +34,9 @@ def solve_exactly(problem: Problem, hint: Sequence[int]) -> tuple[list[int], int
     for flow in problem.flows:
         crosses = model.new_bool_var("")
         producer = 0 if flow.producer is None else on_npu[flow.producer]
-        for consumer in [*(on_npu[task] for task in flow.consumers), *[0] * flow.is_output]:
+        if flow.is_output:
+            model.add(crosses >= producer)
+        for consumer in (on_npu[task] for task in flow.consumers):
             model.add(crosses >= producer - consumer)
             model.add(crosses >= consumer - producer)
         costs.append(flow.transfer_ns * crosses)

@@ -54,8 +54,8 @@ def assess(
     standings = {}
     for node in nodes:
         refusals = target.refusals(node)
-        if node in guard_work and not isinstance(node.op, ops.Guard):
-            refusals.insert(0, Refusal("it only feeds a guard, which is checked on the host"))
+        if node in guard_work:
+            refusals = [Refusal("guards, and what only they use, are checked on the host")]
         standing = Standing(
             refusals, is_host_work=node in guard_work or node.op.kind in target.host_work.ops
         )
@@ -74,9 +74,9 @@ def _guard_work(nodes: Sequence[Node]) -> set[Node]:
     work: set[Node] = set()
     for node in reversed(nodes):
         feeds_output = any(value.output_slots for value in node.results)
-        if not feeds_output and all(user in work for user in node.users):
-            if node.results or isinstance(node.op, ops.Guard):
-                work.add(node)
+        only_feeds_guards = node.results and not feeds_output and work.issuperset(node.users)
+        if only_feeds_guards or isinstance(node.op, ops.Guard):
+            work.add(node)
     return work
 
 
@@ -122,6 +122,9 @@ def _fault(
         return Code.ILLEGAL_PIN, f"can't run on the device of {pins}", remedy
     is_wanted_on_host = any(pin.allows(HOST) for pin in standing.pins)
     if strict and standing.npu_refusals and not standing.is_host_work and not is_wanted_on_host:
-        cause = f"can't run on the NPU of {target.name}, as --strict demands: {standing.npu_refusals[0].cause}"
+        cause = (
+            f"can't run on the NPU of {target.name}, as --strict demands:"
+            f" {standing.npu_refusals[0].cause}"
+        )
         return Code.STRICT, cause, "drop --strict, or accept some on the host with --pin OP=host"
     return None

@@ -34,12 +34,14 @@ def verdict(report: Report) -> Iterator[RenderableType]:
         else ""
     )
     yield text(
-        f"{summary.npu_nodes:,} of {count(summary.nodes, 'operator')} on the NPU in {count(summary.npu_segments, 'segment')}{work}"
+        f"{summary.npu_nodes:,} of {count(summary.nodes, 'operator')} on the NPU in"
+        f" {count(summary.npu_segments, 'segment')}{work}"
     )
     gap = 1 - summary.lower_bound_us / summary.estimated_us if summary.estimated_us else 0
     proof = f"at most {percent(gap)} above the best plan" if gap else "proven the best plan"
     yield text(
-        f"estimated latency {duration(summary.estimated_us)}, {proof} (greedy: {duration(summary.greedy_us)})"
+        f"estimated latency {duration(summary.estimated_us)}, {proof} (greedy:"
+        f" {duration(summary.greedy_us)})"
     )
 
 
@@ -83,9 +85,9 @@ def overview(report: Report) -> Iterator[RenderableType]:
     groups: dict[tuple[str, ...], list[NodeReport]] = defaultdict(list)
     for node in report.nodes:
         cause = node.reason.text if node.reason.kind != "cost" else ""
-        is_detailed = not node.device.startswith("npu") and node.reason.kind != "cost"
+        is_detailed = node.reason.kind == "illegal"
         groups[
-            node.device, node.reason.kind, cause, *([node.op, node.source] if is_detailed else [])
+            node.device, node.reason.kind, cause, *([node.source] if is_detailed else [])
         ].append(node)
     for key in sorted(groups, key=lambda key: (key[0].startswith("npu"), key[0] != UNPLACED)):
         yield ""
@@ -152,7 +154,8 @@ def selected(report: Report, selector: str) -> list[NodeReport]:
 
 def node_details(node: NodeReport) -> Iterator[RenderableType]:
     yield text(
-        f"{node.name}  {node.op}  {', '.join(node.operands)} -> {', '.join(node.results) or 'nothing'}",
+        f"{node.name}  {node.op}  {', '.join(node.operands)} ->"
+        f" {', '.join(node.results) or 'nothing'}",
         "bold",
     )
     rows = [

@@ -6,6 +6,7 @@ import math
 from itertools import zip_longest
 
 from numpy.polynomial import Polynomial
+from numpy.polynomial.polynomial import polypow
 
 from npucc.fold.driver import Declined, Replacement, Rewriter, rule
 from npucc.fold.match import affine, affine_step, either_order, made_by, near, scalar
@@ -52,7 +53,7 @@ def _polynomial(value: Value, x: Value, depth: int = 7) -> Polynomial | None:
         case ops.Div(), [Polynomial() as p, Polynomial() as q] if q.degree() == 0 and q.coef[0]:
             return p / q.coef[0]
         case ops.Pow(2 | 3 as exponent), [Polynomial() as p]:
-            return p ** int(exponent)
+            return Polynomial(polypow(p.coef, int(exponent)))
     return None
 
 
@@ -80,7 +81,7 @@ def self_gated_activation(b: Rewriter, op: ops.Binary, *operands: Value) -> Repl
             if argument is None or x.type != b.root.result.type:
                 continue
             for activation, kind, coefficients, wanted_base, wanted_height in _GATES:
-                pairs = zip_longest(argument.coef, coefficients, fillvalue=0)
+                pairs = zip_longest(argument.coef.astype(float).tolist(), coefficients, fillvalue=0)
                 is_curve = isinstance(curve.op, kind) and all(near(*pair) for pair in pairs)
                 is_shifted = near(base, wanted_base * height)
                 if is_curve and is_shifted and near(outer * inner * height, wanted_height):
@@ -94,7 +95,7 @@ def self_gated_activation(b: Rewriter, op: ops.Binary, *operands: Value) -> Repl
 def mish(b: Rewriter, op: ops.Mul, *factors: Value) -> Replacement:
     for x, gate in either_order(*factors):
         squashed = made_by(gate, ops.Tanh)
-        softened = squashed and made_by(squashed.x, ops.Softplus)
+        softened = made_by(squashed.x, ops.Softplus) if squashed else None
         if softened and softened.x is x and softened.op == ops.Softplus(1, 20):
             return b(ops.Mish(), x)
     return None

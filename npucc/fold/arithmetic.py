@@ -38,13 +38,12 @@ def cast_chain(b: Rewriter, op: ops.Cast, middle: Value) -> Replacement:
     if not (inner := made_by(middle, ops.Cast)):
         return None
     source = inner.x.dtype
-    if source.is_float and middle.dtype.is_float and op.dtype.is_float:
-        if b.context.drop_float_round_trips:
-            return b.cast(inner.x, op.dtype)
-    elif middle.dtype.is_float and op.dtype.is_integer and source.is_integer:
-        # A float that is out of range doesn't wrap around as an integer does.
-        if not is_lossless(source, op.dtype):
-            return None
+    all_float = source.is_float and middle.dtype.is_float and op.dtype.is_float
+    if all_float and b.context.drop_float_round_trips:
+        return b.cast(inner.x, op.dtype)
+    through_float = source.is_integer and middle.dtype.is_float and op.dtype.is_integer
+    if through_float and not is_lossless(source, op.dtype):
+        return None  # a float that is out of range doesn't wrap around as an integer does
     if not is_lossless(source, middle.dtype):
         raise Declined(f"{middle.dtype} loses information that {source} has")
     return b.cast(inner.x, op.dtype)

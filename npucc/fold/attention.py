@@ -14,6 +14,7 @@ from npucc.fold.driver import Declined, Replacement, Rewriter, rule
 from npucc.fold.elements import Rearrangement, transposition
 from npucc.fold.masks import ABSORBING, MASKING
 from npucc.fold.match import affine_step, before_float_casts, either_order, made_by, scalar
+from npucc.runtime.torch_types import TORCH_DTYPES
 from npucc_ir import ops
 from npucc_ir.attention_builder import build_attention
 from npucc_ir.builder import literal
@@ -126,7 +127,7 @@ def _regrouped(b: Rewriter, x: Value, batch: Shape, wanted: Shape) -> Value:
 def _additive_mask(b: Rewriter, steps: list[_MaskStep], batch: Shape, dtype: DType) -> Value | None:
     """One term to add to the scores, with the effect of all `steps`."""
     mask = None
-    lowest = float(np.finfo(dtype.numpy).min)
+    lowest = torch.finfo(TORCH_DTYPES[dtype]).min
     for step in reversed(steps):
         term = _regrouped(b, step.term, step.shape[:-2], batch)
         if step.fill is None:
@@ -232,9 +233,7 @@ def attention_loop(b: Rewriter, op: ops.Concat, *parts: Value) -> Replacement:
     """Attention over each window or image in turn is one op with a range for each."""
     results = []
     for part in parts:
-        while part.has_one_user and (
-            move := made_by(part, ops.Transpose) or made_by(part, ops.Reshape)
-        ):
+        while part.has_one_user and (move := made_by(part, ops.Transpose, ops.Reshape)):
             part = move.x
         results.append(part)
     calls = [

@@ -79,7 +79,7 @@ class _Factors:
 
 
 def _before_broadcast(value: Value) -> Value:
-    while move := made_by(value, ops.Expand) or made_by(value, ops.Reshape):
+    while move := made_by(value, ops.Expand, ops.Reshape):
         if (
             isinstance(move.op, ops.Reshape)
             and value.shape != (1,) * (value.rank - move.x.rank) + move.x.shape
@@ -111,7 +111,7 @@ def _for_blind_queries(op: ops.Attention, factors: _Factors, sees_a_key: bool) -
 
 def _plan(op: ops.Attention, factors: _Factors, size: tuple[int, int]) -> ops.Attention | str:
     """The op with its ranges, or why there are none."""
-    matrices = factors.structure.reshape(-1, *((1, 1) + factors.structure.shape)[-2:])
+    matrices = factors.structure.reshape(-1, *(1, 1, *factors.structure.shape)[-2:])
     if (matrices != matrices[0]).any():
         return "it stays dense: its structure differs between heads or batch rows"
     visible = np.broadcast_to(matrices[0], size)

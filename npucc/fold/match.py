@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, overload
 
 from numpy.typing import NDArray
 
@@ -17,6 +17,7 @@ from npucc_ir.graph import Value, in_dependency_order
 from npucc_ir.tensors import Derived
 
 O = TypeVar("O", bound=ops.Op)  # noqa: E741
+P = TypeVar("P", bound=ops.Op)
 
 
 class Call(NamedTuple, Generic[O]):
@@ -28,10 +29,14 @@ class Call(NamedTuple, Generic[O]):
         return self.operands[0]
 
 
-def made_by(value: Value, kind: type[O]) -> Call[O] | None:
-    """The call that gives `value`, be it a node or a lazy constant, if it is of this kind."""
+@overload
+def made_by(value: Value, kind: type[O], /) -> Call[O] | None: ...
+@overload
+def made_by(value: Value, kind: type[O], other: type[P], /) -> Call[O | P] | None: ...
+def made_by(value: Value, *kinds: type[ops.Op]) -> Call[Any] | None:
+    """The call that gives `value`, be it a node or a lazy constant, if it is of such a kind."""
     maker = value.producer or (value.data if isinstance(value.data, Derived) else None)
-    if maker is not None and isinstance(maker.op, kind):
+    if maker is not None and isinstance(maker.op, kinds):
         return Call(maker.op, maker.operands)
     return None
 

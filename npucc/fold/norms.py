@@ -30,7 +30,7 @@ def rms_norm(b: Rewriter, op: ops.Binary, *operands: Value) -> Replacement:
         if (radicand := _radicand(scale, 0.5 if divides else -0.5)) is None:
             continue
         factor, statistic, eps = affine(radicand)
-        reduction = made_by(statistic, ops.ReduceMean) or made_by(statistic, ops.ReduceSum)
+        reduction = made_by(statistic, ops.ReduceMean, ops.ReduceSum)
         if reduction is None or not _is_square_of(reduction.x, x):
             continue
         if reduction.op.axes != (x.rank - 1,):
@@ -52,17 +52,15 @@ def layer_norm(b: Rewriter, op: ops.RmsNorm, centred: Value, *weight: Value) -> 
     return b(ops.LayerNorm(op.eps), x, *weight)
 
 
-def _sole_norm(value: Value) -> Call[ops.RmsNorm] | Call[ops.LayerNorm] | None:
-    if not value.has_one_user:
-        return None
-    return made_by(value, ops.RmsNorm) or made_by(value, ops.LayerNorm)
+def _sole_norm(value: Value) -> Call[ops.RmsNorm | ops.LayerNorm] | None:
+    return made_by(value, ops.RmsNorm, ops.LayerNorm) if value.has_one_user else None
 
 
 @rule(ops.Cast)
 def norm_upcast(b: Rewriter, op: ops.Cast, normed: Value) -> Replacement:
     """The norm's kernel computes in 32 bits anyway."""
     norm = _sole_norm(normed)
-    widened = norm and made_by(norm.x, ops.Cast)
+    widened = made_by(norm.x, ops.Cast) if norm else None
     if not norm or not widened or widened.x.dtype is not op.dtype or not op.dtype.is_float:
         return None
     if normed.dtype is not DType.F32 or not is_lossless(op.dtype, DType.F32):

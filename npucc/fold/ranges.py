@@ -12,7 +12,7 @@ _MAX_RUNS = 3
 
 
 def plan_ranges(visible: NDArray[np.bool_]) -> tuple[Range, ...] | None:
-    """Disjoint ranges that cover exactly `visible` [queries, keys], or None if too many are needed."""
+    """Disjoint ranges that cover exactly `visible` [queries, keys], or None if too many."""
     edges = np.diff(visible.astype(np.int8), axis=1, prepend=0, append=0)
     if np.count_nonzero(edges, axis=1).max(initial=0) > 2 * _MAX_RUNS:
         return None

@@ -75,7 +75,7 @@ class _Term(NamedTuple):
 
 def _mixtures(value: Value) -> Iterator[tuple[_Term, _Term]]:
     """Each reading of `value` as a sum of two products of a slice and a table."""
-    total = made_by(value, ops.Add) or made_by(value, ops.Sub)
+    total = made_by(value, ops.Add, ops.Sub)
     if total is None or not value.dtype.is_float:
         return
     signs = (1, -1 if isinstance(total.op, ops.Sub) else 1)

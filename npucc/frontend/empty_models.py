@@ -17,7 +17,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 def without_weights() -> Iterator[None]:
     """Parameters move to the meta device as they are made, before their memory is touched."""
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return (
             None
             if parameter.is_meta

@@ -27,7 +27,10 @@ def load(
         try:
             config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
         except Exception as failure:
-            message = f"{source} is no folder or Hugging Face model that can be read: {describe(failure, 200)}"
+            message = (
+                f"{source} is no folder or Hugging Face model that can be read:"
+                f" {describe(failure, 200)}"
+            )
             raise error(Code.BAD_SOURCE, message) from failure
         try:
             model = _with_weights(source, config) if with_weights else _empty(config)

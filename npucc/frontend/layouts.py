@@ -52,7 +52,7 @@ class Layout(NamedTuple):
 
 
 def map_nested(item: Any, kind: type, function: Callable[[Any], Any]) -> Any:
-    """Apply `function` to each `kind` in an operator's arguments or results. Lists become tuples."""
+    """Apply `function` to each `kind` in a call's arguments or results. Lists become tuples."""
     if isinstance(item, kind):
         return function(item)
     if isinstance(item, dict):
@@ -69,7 +69,7 @@ class LayoutInference:
         self._known: dict[Hashable, Any] = {}
 
     def __call__(self, operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        """The results, with layouts for tensors, as in the arguments. Raises what the kernel does."""
+        """The results, with layouts for tensors, as in the arguments. The kernel may raise."""
         key = (operator, repr(args), repr(kwargs))  # unlike ==, repr tells 1 from 1.0 and True
         if key not in self._known:
             args, kwargs = map_nested((args, kwargs), Layout, Layout.meta_tensor)

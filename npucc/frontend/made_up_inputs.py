@@ -33,7 +33,8 @@ class InputMaker:
         return name in self._parameters
 
     def inputs(self) -> dict[str, Any]:
-        config, inputs = self._config, {}
+        config = self._config
+        inputs: dict[str, Any] = {}
         if self.takes("pixel_values") and self.takes("input_ids") and self._image_token is not None:
             return self._image_in_prompt()
         if self.takes("pixel_values"):
@@ -126,7 +127,7 @@ class InputMaker:
             span = [token for token in (start, *placeholders, end) if token is not None]
             inputs = self._prompt(self._text(8) + span + self._text(8)) | pixels
             if self.takes("mm_token_type_ids"):
-                inputs["mm_token_type_ids"] = (inputs["input_ids"] == self._image_token).int()
+                inputs["mm_token_type_ids"] = inputs["input_ids"].eq(placeholders[0]).int()
             return inputs
         raise self._cannot(problem)
 

@@ -50,7 +50,7 @@ class ModelTensors:
         self, tensor: Tensor, name: str = "", *, role: Role | None = None, load: Any = None
     ) -> StandIn:
         if id(tensor) not in self._held:
-            data = tensor.real() if isinstance(tensor, StandIn) else tensor
+            data = tensor.computed() if isinstance(tensor, StandIn) else tensor
             if data.layout is not torch.strided or data.is_quantized:
                 kind = "quantized" if data.is_quantized else "sparse"
                 message = f"{name or 'a tensor that the model uses'} is {kind}"
@@ -87,7 +87,8 @@ class ModelTensors:
         attributes["training"] = False
         if "_hf_hook" in attributes and "_old_forward" in attributes:
             attributes["forward"] = attributes["_old_forward"]  # Accelerate's hook moves weights
-        for table in (module._parameters, module._buffers, attributes):
+        tables: list[dict[str, Any]] = [module._parameters, module._buffers, attributes]
+        for table in tables:
             for name, tensor in list(table.items()):
                 if not isinstance(tensor, Tensor):
                     continue
@@ -97,7 +98,7 @@ class ModelTensors:
                     role = Role.STRUCTURE
                 load = self._offloaded(prefix + name) if tensor.is_meta else None
                 table[name] = self.adopt(tensor, prefix + name, role=role, load=load)
-                table[name]._is_param = is_parameter  # type: ignore[union-attr]
+                table[name]._is_param = is_parameter
                 self._placed.append((table, name, self._held[id(tensor)]))
 
     def _offloaded(self, name: str) -> Callable[[], Tensor] | None:

@@ -40,7 +40,7 @@ class Recorder(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, trace: Trace, adopt: Callable[[Tensor], StandIn]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.trace = trace
         self._adopt = adopt
         self._written: list[Slot] = []

@@ -109,7 +109,7 @@ def _from_file(path: Path) -> tuple[Sequence[Any], Mapping[str, Any]]:
     tensors = read_tensors(path)
     if not tensors:
         raise error(Code.BAD_INPUT, f"{path} holds no tensor")
-    args = []
+    args: list[Tensor] = []
     while f"arr_{len(args)}" in tensors:
         args.append(tensors.pop(f"arr_{len(args)}"))
     return args, tensors

@@ -35,14 +35,16 @@ class StandIn(torch.Tensor):
 
     # The rest serves a stand-in that outlives its capture, in an `lru_cache` for example.
 
-    def real(self) -> torch.Tensor:
+    def computed(self) -> torch.Tensor:
         tensor: torch.Tensor = self.slot.trace.value(self.slot.node)
         return tensor
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = map_nested((args, kwargs or {}), StandIn, lambda each: each.real().clone())
+        args, kwargs = map_nested(
+            (args, kwargs or {}), StandIn, lambda each: each.computed().clone()
+        )
         return func(*args, **kwargs)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
         return f"tensor(<{self.slot.first_node.name}, being captured>)"

@@ -109,7 +109,7 @@ class Trace:
     def _call_for_real(
         self, operator: OpOverload, args: Any, kwargs: Any, failure: Exception
     ) -> Any:
-        """The results' shapes depend on data, or there is no shape-only kernel, or the call is bad."""
+        """The shapes depend on data, or there is no shape-only kernel, or the call is bad."""
         try:
             real = map_nested((args, kwargs), fx.Node, self.value)
         except NpuccError:  # the weights are missing
@@ -128,7 +128,7 @@ class Trace:
 
     def read(self, node: fx.Node) -> torch.Tensor:
         """The value of `node` for Python to use, and a guard that it is the same at every call."""
-        value = self.value(node)
+        value: torch.Tensor = self.value(node)
         if node not in self._guarded:
             self._guarded.add(node)
             check = self._add(guard, (node, self.constant(value)), {})

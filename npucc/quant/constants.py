@@ -31,7 +31,7 @@ def quantize_weight(weight: Tensor, channel_axis: int, bits: int) -> Quantized:
 
 
 def quantize_bias(bias: Tensor) -> Quantized:
-    """On a scale of its own. The accumulator's scale can be too fine to hold it, in a dead channel."""
+    """On a scale of its own: in a dead channel, the accumulator's is too fine to hold it."""
     peak = bias.abs().max().item() if bias.numel() else 0
     return quantize(bias, Encoding(bits=_BIAS_BITS, scale=max(peak, 1e-20) / (1 << _BIAS_BITS - 2)))
 

@@ -29,7 +29,7 @@ class MinMaxObserver:
 
     def observe(self, x: Tensor) -> None:
         if not x.numel():
-            return None
+            return
         x = x.float()
         low, high = x.min().item(), x.max().item()
         floor = _MASK_SENTINEL if self.carries_mask else -_SENTINEL
@@ -38,7 +38,8 @@ class MinMaxObserver:
                 self.below = under.min().item()
             if (over := x[x >= _SENTINEL]).numel():
                 self.above = over.max().item()
-            return self.observe(x[(x > floor) & (x < _SENTINEL)])
+            self.observe(x[(x > floor) & (x < _SENTINEL)])
+            return
         self.low, self.high = min(self.low, low), max(self.high, high)
         self.all_whole = self.all_whole and torch.equal(x, x.round())
 

@@ -16,7 +16,7 @@ from npucc_ir.graph import Value
 
 
 class FileSample(NamedTuple):
-    """A sample read from a file: arrays by input name. `partial` ones leave the rest as the example's."""
+    """Arrays by input name, from a file. If `partial`, other inputs are the example's."""
 
     name: str
     arrays: Mapping[str, Tensor]

@@ -19,7 +19,7 @@ from npucc_ir.types import DType
 def flat_inputs(
     signature: Signature, inputs: Sequence[Value], arguments: Mapping[str, Any]
 ) -> list[Tensor]:
-    """The call's tensors in the graph's order. A plain argument that is left out keeps its value."""
+    """The call's tensors in the graph's order. A plain argument may be left out."""
     tensors: dict[int, Tensor] = {}
     for name, argument in arguments.items():
         if name not in signature.arguments and argument is not None:
@@ -65,7 +65,10 @@ def from_file_arrays(
     if set(arrays) == {f"arr_{position}" for position in range(len(names))}:  # unnamed, so in order
         arrays = {name: arrays[f"arr_{position}"] for position, name in enumerate(names)}
     if set(arrays) != set(names):
-        message = f"the file holds {', '.join(arrays) or 'nothing'}, and the inputs are {', '.join(names)}"
+        message = (
+            f"the file holds {', '.join(arrays) or 'nothing'}, and the inputs"
+            f" are {', '.join(names)}"
+        )
         raise error(Code.BAD_INPUT, message, help="name each array after its input")
     tensors = [arrays[value.name] for value in wanted]
     for index, value in enumerate(wanted):

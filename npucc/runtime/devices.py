@@ -1,4 +1,4 @@
-"""The host and the simulated NPU. Each has its own memory, so a missing transfer can't go unseen."""
+"""The host and the simulated NPU. Each has its own memory, so a missing transfer shows."""
 
 from __future__ import annotations
 

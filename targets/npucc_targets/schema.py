@@ -77,8 +77,6 @@ class Target(Section):
     def refusals(self, node: Node) -> list[Refusal]:
         """Every reason why the NPU can't run `node`; none if it can."""
         op = node.op
-        if isinstance(op, ops.Guard):
-            return [Refusal("a guard is checked on the host")]
         if isinstance(op, ops.Opaque):
             return [Refusal(op.refusal or "no such operator")]
         if op.kind in self.host_work.ops:

@@ -68,7 +68,7 @@ def _common_dtype(*operands: Operand) -> DType:
         else o
         for o in operands
     )
-    return ir_dtype(torch.result_type(a, b))  # type: ignore[arg-type]
+    return ir_dtype(torch.result_type(a, b))
 
 
 def arithmetic(b: Lowerer, op: ops.Op, x: Operand, other: Operand) -> Value:
@@ -188,12 +188,16 @@ def masked_fill(b: Lowerer, x: Value, mask: Value, value: Operand) -> Value:
 
 @lowers("tril")
 def tril(b: Lowerer, x: Value, diagonal: int) -> Value:
-    return where(b, literal(np.tri(*x.shape[-2:], diagonal, dtype=bool), DType.BOOL), x, 0)
+    return where(
+        b, literal(np.tri(x.shape[-2], x.shape[-1], diagonal, dtype=bool), DType.BOOL), x, 0
+    )
 
 
 @lowers("triu")
 def triu(b: Lowerer, x: Value, diagonal: int) -> Value:
-    return where(b, literal(np.tri(*x.shape[-2:], diagonal - 1, dtype=bool), DType.BOOL), 0, x)
+    return where(
+        b, literal(np.tri(x.shape[-2], x.shape[-1], diagonal - 1, dtype=bool), DType.BOOL), 0, x
+    )
 
 
 @lowers("clamp clamp.Tensor clamp_min clamp_min.Tensor clamp_max clamp_max.Tensor")

@@ -1,7 +1,8 @@
 """The table of lowerings, and the checks that keep each of them honest.
 
 A lowering names the arguments that it consumes, as the operator's schema does (`x` stands for the
-first, and `**rest` takes all others, in order, where they differ in name only). If a call sets any other, or the results don't have the captured types, it stays opaque.
+first, and `**rest` takes all others, in order, where they differ in name only). If a call sets
+any other, or the results don't have the captured types, it stays opaque.
 """
 
 from __future__ import annotations

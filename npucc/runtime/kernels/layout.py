@@ -45,7 +45,9 @@ def pad(op: ops.Pad, x: Tensor) -> Tensor:
 
 @kernel(ops.Gather, ops.GatherNd)
 def gather(op: ops.GatherNd, x: Tensor, *indices: Tensor) -> Tensor:
-    return x[(*[_ALL] * op.axis, *(index.long() for index in indices))]
+    subscript: list[slice | Tensor] = [_ALL] * op.axis
+    subscript += (index.long() for index in indices)
+    return x[tuple(subscript)]
 
 
 @kernel(ops.GatherElements)
