@@ -51,7 +51,7 @@ def _polynomial(value: Value, x: Value, depth: int = 7) -> Polynomial | None:
         case ops.Mul(), [Polynomial() as p, Polynomial() as q]:
             return p * q
         case ops.Div(), [Polynomial() as p, Polynomial() as q] if q.degree() == 0 and q.coef[0]:
-            return p / q.coef[0]
+            return Polynomial(p.coef / q.coef[0])
         case ops.Pow(2 | 3 as exponent), [Polynomial() as p]:
             return Polynomial(polypow(p.coef, int(exponent)))
     return None

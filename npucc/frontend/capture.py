@@ -49,7 +49,7 @@ def capture(
     recorder = Recorder(trace, tensors.adopt)
     warnings = _training_warning(model)
 
-    with _capturing(), tensors.standing_in():
+    with _capturing(trace), tensors.standing_in():
         call = _Call(arguments, trace)
         own_args = [call.arguments[name] for name in positional[: len(args)]]
         own_kwargs = {name: call.arguments[name] for name in kwargs}
@@ -136,7 +136,7 @@ class _Call:
 
 
 @contextmanager
-def _capturing() -> Iterator[None]:
+def _capturing(trace: Trace) -> Iterator[None]:
     # Libraries skip their data-dependent shortcuts, such as dropping an all-ones mask, while
     # `torch.compiler.is_compiling()`. There is no public way to set it.
     was_compiling, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
@@ -152,6 +152,7 @@ def _capturing() -> Iterator[None]:
             yield
     finally:
         torch.compiler._is_compiling_flag = was_compiling
+        trace.is_finished = True
 
 
 def _positional_names(forward: Callable[..., Any], given: int) -> list[str]:

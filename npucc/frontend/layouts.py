@@ -11,6 +11,7 @@ from torch._ops import OpOverload
 from npucc_ir.types import Shape
 
 _META = torch.device("meta")
+_RECURRENT = {getattr(torch.ops.aten, n).input for n in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 
 
 class Layout(NamedTuple):
@@ -76,5 +77,19 @@ class LayoutInference:
             args, kwargs = map_nested((args, kwargs), torch.device, lambda _: _META)
             if any(a.name == "device" and a.kwarg_only for a in operator._schema.arguments):
                 kwargs["device"] = _META
-            self._known[key] = map_nested(operator(*args, **kwargs), torch.Tensor, Layout.of)
+            results = (_recurrent if operator in _RECURRENT else _plain)(operator, args, kwargs)
+            self._known[key] = map_nested(results, torch.Tensor, Layout.of)
         return self._known[key]
+
+
+def _plain(operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    return operator(*args, **kwargs)
+
+
+def _recurrent(operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The meta kernel loops over time. One step tells as much."""
+    x, *rest = args
+    time = 1 if args[-1] is True else 0  # batch_first
+    outputs, *states = operator(x.narrow(time, 0, 1), *rest, **kwargs)
+    by_time = outputs.new_empty(x.shape[time], *outputs.select(time, 0).shape)
+    return by_time.transpose(0, time), *states

@@ -62,7 +62,7 @@ class ValueReads(TorchFunctionMode):
         is_size = not tensor.is_floating_point() and tensor.numel() <= _TEXT_ELEMENTS
         if is_size and not stand_in.slot.node.meta["weighted"]:
             return func(self._recorder.read(tensor), *spec)
-        return repr(stand_in)
+        return f"tensor(<{stand_in.slot.node.name}, being captured>)"
 
     def _read_inside(self, argument: Any) -> Any:
         """`torch.tensor([a, b])` reads a and b with the dispatcher turned off."""

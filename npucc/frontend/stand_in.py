@@ -47,4 +47,13 @@ class StandIn(torch.Tensor):
         return func(*args, **kwargs)
 
     def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
-        return f"tensor(<{self.slot.first_node.name}, being captured>)"
+        return torch.Tensor.__repr__(self._readable())  # type: ignore[no-untyped-call]
+
+    def tolist(self) -> Any:
+        return torch.Tensor.tolist(self._readable())
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return torch.Tensor.numpy(self._readable(), force=force)
+
+    def _readable(self) -> torch.Tensor:
+        return self.computed() if self.slot.trace.is_finished else self

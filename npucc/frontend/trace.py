@@ -15,7 +15,7 @@ from torch._ops import OpOverload
 
 from npucc.frontend.callsite import CallSites
 from npucc.frontend.layouts import Layout, LayoutInference, map_nested
-from npucc.runtime.kernels.host import written_arguments
+from npucc.runtime.kernels.host import call_functionally, written_arguments
 from npucc_ir.diagnostics import Code, Diagnostic, NpuccError, diagnostic, error, location
 
 aten = torch.ops.aten
@@ -58,6 +58,7 @@ class Trace:
         self.sites = sites
         self.infer = LayoutInference()
         self.warnings: dict[str, Diagnostic] = {}
+        self.is_finished = False
         self._values: dict[fx.Node, Any] = {}
         self._guarded: set[fx.Node] = set()
 
@@ -186,8 +187,6 @@ def _zeros(node: fx.Node) -> torch.Tensor:
 
 
 def _run(target: Any, args: Any, kwargs: Any) -> Any:
-    if isinstance(target, OpOverload) and (written := written_arguments(target)):
-        arguments = bind_arguments(target, args, kwargs)
-        arguments |= {name: arguments[name].clone() for name in written}
-        return (target(**arguments), *(arguments[name] for name in written))
+    if isinstance(target, OpOverload):
+        return call_functionally(target, bind_arguments(target, args, kwargs))
     return target(*args, **kwargs)

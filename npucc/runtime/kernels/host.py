@@ -42,15 +42,8 @@ def opaque(op: ops.Opaque, *operands: Tensor) -> Sequence[Tensor]:
     operator = find_operator(op.target)
     if operator is None:
         raise LookupError(f"no operator {op.target} is registered")
-    if op.is_custom:  # it may assume the dense layout that it most likely met in eager mode
-        operands = tuple(operand.contiguous() for operand in operands)
-    arguments = decode_arguments(op, operands)
-    written = written_arguments(operator)
-    for name in written:  # the graph is functional: the call writes to copies, and returns them
-        arguments[name] = arguments[name].clone()
-    returned = operator(**arguments)
+    returned = call_functionally(operator, decode_arguments(op, operands))
     results = [leaf for leaf in tree_leaves(returned) if isinstance(leaf, Tensor)]
-    results += [arguments[name] for name in written]
     for index in op.unread:
         results[index] = torch.zeros(
             op.results[index].shape, dtype=TORCH_DTYPES[op.results[index].dtype]
@@ -60,6 +53,18 @@ def opaque(op: ops.Opaque, *operands: Tensor) -> Sequence[Tensor]:
         was, now = (", ".join(map(str, each)) for each in (op.results, types))
         raise GuardError(f"{op.label} gave {was} at capture and now gives {now}")
     return results
+
+
+def call_functionally(operator: OpOverload, arguments: dict[str, Any]) -> Any:
+    """A call that writes to arguments writes to copies, and returns those after its results."""
+    written = written_arguments(operator)
+    # A graph has no strides. Custom kernels and reinterpreting views need the plain ones.
+    is_picky = operator.namespace != "aten" or operator._opname.startswith("view")
+    for name in arguments if is_picky else written:
+        if isinstance(arguments[name], Tensor):
+            arguments[name] = arguments[name].clone(memory_format=torch.contiguous_format)
+    returned = operator(**arguments)
+    return (returned, *(arguments[name] for name in written)) if written else returned
 
 
 @cache
