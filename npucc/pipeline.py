@@ -22,6 +22,7 @@ from npucc.fold.passes import check_fold_names, fold
 from npucc.frontend.capture import capture
 from npucc.frontend.importer import Program, import_capture
 from npucc.options import Options
+from npucc.precision import PrecisionPlan
 from npucc.progress import Progress
 from npucc.quant.calibration import calibrate
 from npucc.quant.samples import flat_samples
@@ -63,7 +64,8 @@ def run(job: Job) -> tuple[Report, ArtifactFile | None]:
         context = FoldContext(job.target, options.drop_float_round_trips)
         fold(program.graph, context, options.disable_fold, after_pass)
     with stage("color"):
-        coloring = color(program.graph, costs, options, has_host_kernel)
+        precisions = PrecisionPlan(options.precision)
+        coloring = color(program.graph, costs, options, precisions, has_host_kernel)
         report = build_report(coloring, costs, options, captured.warnings + context.warnings())
     if coloring.errors:
         raise NpuccError(*coloring.errors, report=report)

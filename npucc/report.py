@@ -28,6 +28,8 @@ class NodeReport(BaseModel):
     operands: list[str]
     results: list[str]
     macs: int
+    weight_bits: int | None  # on the NPU; `none` has those that it is colored for
+    activation_bits: int | None
     estimated_us: float
     segment: int
     fused_modules: list[str]  # other modules whose work this node does

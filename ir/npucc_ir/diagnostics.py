@@ -37,6 +37,7 @@ class Code(StrEnum):
     STRICT = "E202"
     ILLEGAL_PIN = "E203"
     CONFLICT = "E204"
+    UNPROVEN = "N201"
 
     BAD_CALIBRATION = "E301"
     BAD_WEIGHT = "E302"

@@ -10,6 +10,7 @@ from npucc.color.legality import Standing, assess, missing_operators
 from npucc.color.problem import HOST, Flow, Plan, Problem, Task
 from npucc.color.solver import Solution, solve
 from npucc.options import Options
+from npucc.precision import PrecisionPlan
 from npucc_ir.diagnostics import Code, Diagnostic, error
 from npucc_ir.graph import Graph, Node, Value
 from npucc_targets.cost import CostModel
@@ -22,6 +23,7 @@ class Coloring:
     nodes: list[Node]
     values: list[Value]
     standings: dict[Node, Standing]
+    precisions: PrecisionPlan
     problem: Problem
     solution: Solution
     plan: Plan
@@ -30,16 +32,23 @@ class Coloring:
 
 
 def color(
-    graph: Graph, costs: CostModel, options: Options, has_host_kernel: Callable[[str], bool]
+    graph: Graph,
+    costs: CostModel,
+    options: Options,
+    precisions: PrecisionPlan,
+    has_host_kernel: Callable[[str], bool],
 ) -> Coloring:
     nodes = graph.nodes
-    standings = assess(nodes, costs.target, options.pin, has_host_kernel)
+    standings = assess(nodes, costs.target, options.pin, precisions.ignored, has_host_kernel)
     errors = missing_operators(standings, costs.target, options.strict)
     values = [*graph.inputs, *(value for node in nodes for value in node.results)]
     position = {node: index for index, node in enumerate(nodes)}
-    precision = options.precision
     tasks = [
-        Task(costs.host_ns(node), costs.npu_ns(node, precision), standings[node].devices or (HOST,))
+        Task(
+            costs.host_ns(node),
+            costs.npu_ns(node, precisions.of(node)),
+            standings[node].devices or (HOST,),
+        )
         for node in nodes
     ]
     flows = [
@@ -47,7 +56,7 @@ def color(
             position[value.producer] if value.producer else None,
             tuple(sorted(position[user] for user in value.users)),
             bool(value.output_slots),
-            costs.transfer_ns(value, precision.activation_bits),
+            costs.transfer_ns(value, precisions.bits(value)),
         )
         for value in values
     ]
@@ -58,4 +67,4 @@ def color(
         raise error(
             Code.INTERNAL, f"the checker rejected the allocator's plan: {'; '.join(faults[:3])}"
         )
-    return Coloring(nodes, values, standings, problem, solution, plan, errors)
+    return Coloring(nodes, values, standings, precisions, problem, solution, plan, errors)

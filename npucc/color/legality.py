@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from npucc.color.problem import HOST, NPU, device_name
@@ -23,10 +23,13 @@ class Standing:
     host_refusal: str = ""
     is_host_work: bool = False  # `--strict` lets it be
     pins: list[Pin] = field(default_factory=list)
+    ignored_by: str = ""  # the selector that keeps it in float, and so on the host
 
     @property
     def legal(self) -> tuple[int, ...]:
-        return (HOST,) * (not self.host_refusal) + (NPU,) * (not self.npu_refusals)
+        return (HOST,) * (not self.host_refusal) + (NPU,) * (
+            not self.npu_refusals and not self.ignored_by
+        )
 
     @property
     def devices(self) -> tuple[int, ...]:
@@ -37,8 +40,9 @@ class Standing:
         return "; ".join(map(str, self.npu_refusals))
 
     def remarks(self) -> list[tuple[str, str]]:
+        ignored = self.ignored_by and f"--ignore {self.ignored_by} keeps it in float"
         remarks = [
-            ("npu", self.npu_text or "can run it"),
+            ("npu", self.npu_text or ignored or "can run it"),
             ("host", self.host_refusal or "can run it"),
         ]
         return remarks + [("pin", str(pin)) for pin in self.pins]
@@ -48,6 +52,7 @@ def assess(
     nodes: Sequence[Node],
     target: Target,
     pins: Sequence[Pin],
+    ignored: Mapping[Node, str],
     has_host_kernel: Callable[[str], bool],
 ) -> dict[Node, Standing]:
     guard_work = _guard_work(nodes)
@@ -57,7 +62,9 @@ def assess(
         if node in guard_work:
             refusals = [Refusal("guards, and what only they use, are checked on the host")]
         standing = Standing(
-            refusals, is_host_work=node in guard_work or node.op.kind in target.host_work.ops
+            refusals,
+            is_host_work=node in guard_work or node.op.kind in target.host_work.ops,
+            ignored_by=ignored.get(node, ""),
         )
         if isinstance(node.op, ops.Opaque) and not has_host_kernel(node.op.target):
             standing.host_refusal = f"no kernel is registered for {node.op.label}"
@@ -120,7 +127,7 @@ def _fault(
             f"drop the pin or narrow its selector; {device_name(standing.legal[0])} can run them"
         )
         return Code.ILLEGAL_PIN, f"can't run on the device of {pins}", remedy
-    is_wanted_on_host = any(pin.allows(HOST) for pin in standing.pins)
+    is_wanted_on_host = standing.ignored_by or any(pin.allows(HOST) for pin in standing.pins)
     if strict and standing.npu_refusals and not standing.is_host_work and not is_wanted_on_host:
         cause = (
             f"can't run on the NPU of {target.name}, as --strict demands:"

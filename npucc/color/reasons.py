@@ -15,7 +15,10 @@ def reasons(coloring: Coloring, greedy: bool) -> list[Reason]:
     found = []
     for index, node in enumerate(coloring.nodes):
         standing, task = coloring.standings[node], coloring.problem.tasks[index]
-        if standing.npu_refusals:
+        if standing.ignored_by:
+            text = f"kept in float, and so on the host, by --ignore {standing.ignored_by}"
+            found.append(Reason(kind="ignored", text=text))
+        elif standing.npu_refusals:
             text = "; ".join(filter(None, [f"npu: {standing.npu_text}", standing.host_refusal]))
             found.append(Reason(kind="illegal", text=text))
         elif standing.pins:

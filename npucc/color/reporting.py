@@ -20,15 +20,14 @@ def build_report(
     nodes = _nodes(coloring, options)
     on_npu = [node for node in nodes if node.device.startswith("npu")]
     macs = sum(node.macs for node in nodes)
-    npu_mac_share = _share(sum(node.macs for node in on_npu), macs)
     summary = Summary(
         nodes=len(nodes),
         npu_nodes=len(on_npu),
         host_nodes=sum(node.device == "host" for node in nodes),
         npu_segments=sum(segment.device != HOST for segment in coloring.plan.segments),
         macs=macs,
-        npu_mac_share=npu_mac_share,
-        int8_mac_share=npu_mac_share if options.precision.activation_bits == 8 else 0,
+        npu_mac_share=_share(sum(node.macs for node in on_npu), macs),
+        int8_mac_share=_share(sum(node.macs for node in on_npu if node.activation_bits == 8), macs),
         estimated_us=coloring.plan.cost_ns / 1e3,
         greedy_us=coloring.solution.greedy.cost_ns / 1e3,
         lower_bound_us=coloring.solution.lower_bound_ns / 1e3,
@@ -58,6 +57,8 @@ def _nodes(coloring: Coloring, options: Options) -> list[NodeReport]:
     reports = []
     for index, node in enumerate(coloring.nodes):
         module, *fused_modules = dict.fromkeys(site.module for site in node.origin.sites())
+        precision = coloring.precisions.of(node) if plan.devices[index] != HOST else None
+        has_weight = any(node.operands[i].is_constant for i in node.op.weight_axes)
         reports.append(
             NodeReport(
                 name=node.name,
@@ -69,6 +70,8 @@ def _nodes(coloring: Coloring, options: Options) -> list[NodeReport]:
                 operands=[str(each) for each in node.operand_types],
                 results=[str(each) for each in node.result_types],
                 macs=node.macs,
+                weight_bits=precision.weight_bits if precision and has_weight else None,
+                activation_bits=precision.activation_bits if precision else None,
                 estimated_us=coloring.problem.tasks[index].cost_ns(plan.devices[index]) / 1e3,
                 segment=segment_of[index],
                 fused_modules=fused_modules,
