@@ -1,23 +1,27 @@
 """Shrinks every causal-LM, masked-LM and image-classification architecture of the installed
 Transformers, compiles it unquantized with the greedy allocator, and compares it on a fresh input.
 
-    python tools/architecture_sweep.py [--only llama,vit] [--results FILE.jsonl]
+    python tools/architecture_sweep.py [--only llama,vit] [--results FILE.jsonl [--retry]]
+
+With `--results` an interrupted sweep goes on where it stopped. With `--quant`, it shows whether
+the quantized path runs at all: random weights say little about accuracy.
 """
 
 from __future__ import annotations
 
 import argparse
+import gc
 import json
 import multiprocessing
 import resource
 import signal
+import time
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
@@ -27,9 +31,10 @@ import npucc
 from npucc.runtime.structure import named_tensors
 from npucc_ir.diagnostics import describe
 
-_TOLERANCE = 1e-3  # of the largest logit; only the order of float32 operations may differ
+_TOLERANCE = 1e-3  # of the largest value; only the order of float32 operations may differ
+_QUANTIZED_TOLERANCE = 0.25
 _SECONDS = 120
-_ADDRESS_SPACE_BYTES = 16 << 30
+_ADDRESS_SPACE_BYTES = 12 << 30
 
 
 @dataclass
@@ -42,9 +47,19 @@ class Outcome:
     npu_segments: int = 0
     host_ops: list[str] = field(default_factory=list)
     raising_folds: list[str] = field(default_factory=list)
+    seconds: float = 0
+
+    @property
+    def is_on_npu(self) -> bool:
+        return self.verdict == "right" and self.npu_mac_share > 0.99
+
+    def __str__(self) -> str:
+        share = f"{self.npu_mac_share:7.2%} in {self.npu_segments}"
+        remarks = " ".join([self.detail, *self.host_ops, *self.raising_folds])
+        return f"{self.verdict:8}{self.task:10} {self.architecture:28}{share}  {remarks}"
 
 
-def try_architecture(task: str, architecture: str) -> Outcome:
+def try_architecture(task: str, architecture: str, quant: str) -> Outcome:
     try:
         model = shrunken_model(task, architecture)
         example, fresh = (random_inputs(task, model, seed) for seed in (1, 2))
@@ -53,13 +68,17 @@ def try_architecture(task: str, architecture: str) -> Outcome:
     except Exception as failure:
         return Outcome(task, architecture, "skipped", describe(failure, 150))
     try:
-        artifact = npucc.compile(model, kwargs=example, quant="none", allocator="greedy")
+        calibration = None if quant == "none" else [example, fresh]
+        artifact = npucc.compile(
+            model, kwargs=example, quant=quant, allocator="greedy", calibration=calibration
+        )
         actual = named_tensors(artifact(**fresh))
     except npucc.NpuccError as failure:
         return Outcome(task, architecture, "refused", failure.diagnostics[0].message[:400])
     except Exception as failure:
         return Outcome(task, architecture, "crashed", describe(failure))
-    wrong = [name for name in expected if not _agrees(actual.get(name), expected[name])]
+    tolerance = _TOLERANCE if quant == "none" else _QUANTIZED_TOLERANCE
+    wrong = [name for name in expected if not _agrees(actual.get(name), expected[name], tolerance)]
     report = artifact.report
     return Outcome(
         task,
@@ -73,42 +92,54 @@ def try_architecture(task: str, architecture: str) -> Outcome:
     )
 
 
-def _agrees(actual: torch.Tensor | None, expected: torch.Tensor) -> bool:
+def _agrees(actual: torch.Tensor | None, expected: torch.Tensor, tolerance: float) -> bool:
     if actual is None or actual.shape != expected.shape or actual.dtype != expected.dtype:
         return False
     if not expected.is_floating_point() or not expected.numel():
         return torch.equal(actual, expected)
-    largest = expected.nan_to_num(0, 0, 0).abs().max().item()
-    return torch.allclose(actual, expected, rtol=0, atol=_TOLERANCE * largest, equal_nan=True)
+    ordinary = expected.nan_to_num(0, 0, 0).abs()
+    largest = ordinary.where(ordinary < 1e30, 0).max().item()  # a mask's value would excuse all
+    return torch.allclose(actual, expected, rtol=0, atol=tolerance * largest, equal_nan=True)
 
 
-def _child(task: str, architecture: str, pipe: Connection) -> None:
+def _child(task: str, architecture: str, quant: str, pipe: Connection) -> None:
     resource.setrlimit(resource.RLIMIT_AS, (_ADDRESS_SPACE_BYTES, _ADDRESS_SPACE_BYTES))
     signal.alarm(_SECONDS)
-    pipe.send(try_architecture(task, architecture))
+    pipe.send(try_architecture(task, architecture, quant))
 
 
-def sweep(only: list[str]) -> Iterator[Outcome]:
+def sweep(wanted: Iterable[tuple[str, str]], quant: str) -> Iterator[Outcome]:
     """Each architecture gets a forked process, so that none can take the sweep down."""
+    try_architecture("causal-lm", "llama", quant)  # every child then starts with the imports done
+    gc.freeze()  # or each child's collector would copy them
     context = multiprocessing.get_context("fork")
-    for task, names in TASKS.items():
-        for architecture in (name for name in names if not only or name in only):
-            receiver, sender = context.Pipe(duplex=False)
-            child = context.Process(target=_child, args=(task, architecture, sender))
-            child.start()
-            sender.close()
-            try:
-                yield receiver.recv()
-            except EOFError:
-                yield Outcome(task, architecture, "crashed", "it ran out of time or memory")
-            child.join()
+    for task, architecture in wanted:
+        receiver, sender = context.Pipe(duplex=False)
+        child = context.Process(target=_child, args=(task, architecture, quant, sender))
+        started = time.monotonic()
+        child.start()
+        sender.close()
+        try:
+            outcome: Outcome = receiver.recv()
+        except EOFError:
+            outcome = Outcome(task, architecture, "crashed", "it ran out of time or memory")
+        child.join()
+        outcome.seconds = round(time.monotonic() - started, 1)
+        yield outcome
+
+
+def _recorded(results: Path | None) -> dict[tuple[str, str], Outcome]:
+    """The latest outcome of each architecture."""
+    lines = results.read_text().splitlines() if results and results.exists() else []
+    outcomes = (Outcome(**json.loads(line)) for line in lines)
+    return {(outcome.task, outcome.architecture): outcome for outcome in outcomes}
 
 
 def summarize(outcomes: list[Outcome]) -> None:
     verdicts = Counter(outcome.verdict for outcome in outcomes)
     eager = len(outcomes) - verdicts["skipped"]
     right = [outcome for outcome in outcomes if outcome.verdict == "right"]
-    on_npu = sum(outcome.npu_mac_share > 0.99 for outcome in right)
+    on_npu = sum(outcome.is_on_npu for outcome in outcomes)
     print(f"\ntransformers {transformers.__version__}: {dict(verdicts)}")
     print(f"right: {len(right)} of the {eager} that run eagerly ({len(right) / max(eager, 1):.1%})")
     print(f"over 99% of the MACs on the NPU: {on_npu} ({on_npu / max(eager, 1):.1%})")
@@ -119,22 +150,30 @@ def summarize(outcomes: list[Outcome]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="model types, separated by commas")
-    parser.add_argument("--results", type=Path, help="write each outcome here, as JSON lines")
+    parser.add_argument("--results", type=Path, help="keep the outcomes here, as JSON lines")
+    parser.add_argument("--retry", action="store_true", help="run again those that fell short")
+    parser.add_argument("--quant", default="none", help="a scheme, such as w8a16")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     torch.set_num_threads(1)
-    try_architecture("causal-lm", "llama")  # so that every child starts with the imports done
 
-    outcomes: list[Any] = []
-    for outcome in sweep(list(filter(None, arguments.only.split(",")))):
-        outcomes.append(outcome)
-        share = f"{outcome.npu_mac_share:7.2%} in {outcome.npu_segments}"
-        remarks = " ".join([outcome.detail, *outcome.host_ops, *outcome.raising_folds])
-        print(f"{outcome.verdict:8}{outcome.task:10} {outcome.architecture:28}{share}  {remarks}")
-    if arguments.results:
-        arguments.results.write_text("".join(json.dumps(asdict(o)) + "\n" for o in outcomes))
-    summarize(outcomes)
+    outcomes = _recorded(arguments.results)
+    done = {key for key, outcome in outcomes.items() if outcome.is_on_npu or not arguments.retry}
+    only = set(filter(None, arguments.only.split(",")))
+    wanted = [
+        (task, name)
+        for task, names in TASKS.items()
+        for name in names
+        if (name in only if only else (task, name) not in done)
+    ]
+    for outcome in sweep(wanted, arguments.quant):
+        outcomes[outcome.task, outcome.architecture] = outcome
+        print(outcome, flush=True)
+        if arguments.results:
+            with arguments.results.open("a") as file:
+                print(json.dumps(asdict(outcome)), file=file)
+    summarize(list(outcomes.values()))
 
 
 if __name__ == "__main__":

@@ -107,7 +107,7 @@ def gated_mlp(b: Rewriter, op: ops.Mul, *factors: Value) -> Replacement:
         activated = made_by(gate, ops.Activation)
         if not activated or activated.op not in _GLU_ACTIVATIONS or not gate.has_one_user:
             continue
-        if gate.type == value.type and not value.is_constant and value is not gate:
+        if gate.type == value.type and not value.is_constant and value not in (gate, activated.x):
             return b(ops.Glu(_GLU_ACTIVATIONS[activated.op]), activated.x, value)
     return None
 

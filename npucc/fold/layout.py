@@ -28,6 +28,24 @@ def transpose_chain(b: Rewriter, op: ops.Transpose, x: Value) -> Replacement:
     return b.reshape(x, b.root.result.shape) if moved == sorted(moved) else None
 
 
+def _long_axes(value: Value) -> list[int]:
+    return [axis for axis, size in enumerate(value.shape) if size != 1]
+
+
+@rule(ops.Transpose, fuses=False)
+def transposes_around_unit_axes(b: Rewriter, op: ops.Transpose, x: Value) -> Replacement:
+    """A reshape that only adds or drops axes of size 1 doesn't keep two transposes apart."""
+    middle = before_reshape(x)
+    inner = made_by(middle, ops.Transpose)
+    if not inner or [n for n in x.shape if n != 1] != [n for n in middle.shape if n != 1]:
+        return None
+    sources = (inner.op.order[axis] for axis in _long_axes(middle))
+    source_of = dict(zip(_long_axes(x), sources, strict=True))
+    moved = (source_of[axis] for axis in op.order if axis in source_of)
+    order = [next(moved) if size != 1 else axis for axis, size in enumerate(inner.x.shape)]
+    return b.reshape(b.transpose(inner.x, order), b.root.result.shape)
+
+
 @rule(ops.Expand, fuses=False)
 def expand_chain(b: Rewriter, op: ops.Expand, x: Value) -> Replacement:
     inner = made_by(x, ops.Expand)
@@ -119,6 +137,7 @@ def static_gather(b: Rewriter, op: ops.GatherNd, x: Value, *indices: Value) -> R
 RULES = [
     reshape_chain,
     transpose_chain,
+    transposes_around_unit_axes,
     expand_chain,
     slice_chain,
     slice_of_concat,
