@@ -22,6 +22,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -47,6 +48,7 @@ class Outcome:
     npu_segments: int = 0
     host_ops: list[str] = field(default_factory=list)
     raising_folds: list[str] = field(default_factory=list)
+    ops: dict[str, int] = field(default_factory=dict)
     seconds: float = 0
 
     @property
@@ -59,10 +61,17 @@ class Outcome:
         return f"{self.verdict:8}{self.task:10} {self.architecture:28}{share}  {remarks}"
 
 
-def try_architecture(task: str, architecture: str, quant: str) -> Outcome:
+@dataclass(frozen=True)
+class Settings:
+    quant: str
+    attention: str | None
+
+
+def try_architecture(task: str, architecture: str, settings: Settings) -> Outcome:
+    quant = settings.quant
     try:
-        model = shrunken_model(task, architecture)
-        example, fresh = (random_inputs(task, model, seed) for seed in (1, 2))
+        model = shrunken_model(task, architecture, settings.attention)
+        example, fresh, padded = (random_inputs(task, model, seed) for seed in (1, 2, 3))
         with torch.no_grad():
             expected = named_tensors(model(**fresh))
     except Exception as failure:
@@ -79,17 +88,35 @@ def try_architecture(task: str, architecture: str, quant: str) -> Outcome:
         return Outcome(task, architecture, "crashed", describe(failure))
     tolerance = _TOLERANCE if quant == "none" else _QUANTIZED_TOLERANCE
     wrong = [name for name in expected if not _agrees(actual.get(name), expected[name], tolerance)]
+    padding = ""
+    if "attention_mask" in padded and quant == "none":
+        padded["attention_mask"][:, :3] = 0
+        padding = _on_other_structure(artifact, model, padded)
+        wrong += ["a padded input"] * (padding == "wrong")
     report = artifact.report
     return Outcome(
         task,
         architecture,
         "wrong" if wrong else "right",
-        ", ".join(wrong[:3]),
+        ", ".join(wrong[:3]) or "padding is refused" * (padding == "refused"),
         report.summary.npu_mac_share,
         report.summary.npu_segments,
         sorted({node.op for node in report.nodes if node.device == "host"}),
         [each.message for each in report.diagnostics if each.code == "W103"][:1],
+        dict(Counter(node.op for node in report.nodes)),
     )
+
+
+def _on_other_structure(artifact: npucc.Artifact, model: Any, inputs: dict[str, Any]) -> str:
+    """Where Python reads the mask, a guard rightly refuses another one."""
+    try:
+        actual = named_tensors(artifact(**inputs))
+    except npucc.NpuccError:
+        return "refused"
+    with torch.no_grad():
+        expected = named_tensors(model(**inputs))
+    agrees = all(_agrees(actual.get(name), expected[name], _TOLERANCE) for name in expected)
+    return "right" if agrees else "wrong"
 
 
 def _agrees(actual: torch.Tensor | None, expected: torch.Tensor, tolerance: float) -> bool:
@@ -102,20 +129,20 @@ def _agrees(actual: torch.Tensor | None, expected: torch.Tensor, tolerance: floa
     return torch.allclose(actual, expected, rtol=0, atol=tolerance * largest, equal_nan=True)
 
 
-def _child(task: str, architecture: str, quant: str, pipe: Connection) -> None:
+def _child(task: str, architecture: str, settings: Settings, pipe: Connection) -> None:
     resource.setrlimit(resource.RLIMIT_AS, (_ADDRESS_SPACE_BYTES, _ADDRESS_SPACE_BYTES))
     signal.alarm(_SECONDS)
-    pipe.send(try_architecture(task, architecture, quant))
+    pipe.send(try_architecture(task, architecture, settings))
 
 
-def sweep(wanted: Iterable[tuple[str, str]], quant: str) -> Iterator[Outcome]:
+def sweep(wanted: Iterable[tuple[str, str]], settings: Settings) -> Iterator[Outcome]:
     """Each architecture gets a forked process, so that none can take the sweep down."""
-    try_architecture("causal-lm", "llama", quant)  # every child then starts with the imports done
+    try_architecture("causal-lm", "llama", settings)  # each child then has the imports done
     gc.freeze()  # or each child's collector would copy them
     context = multiprocessing.get_context("fork")
     for task, architecture in wanted:
         receiver, sender = context.Pipe(duplex=False)
-        child = context.Process(target=_child, args=(task, architecture, quant, sender))
+        child = context.Process(target=_child, args=(task, architecture, settings, sender))
         started = time.monotonic()
         child.start()
         sender.close()
@@ -153,6 +180,7 @@ def main() -> None:
     parser.add_argument("--results", type=Path, help="keep the outcomes here, as JSON lines")
     parser.add_argument("--retry", action="store_true", help="run again those that fell short")
     parser.add_argument("--quant", default="none", help="a scheme, such as w8a16")
+    parser.add_argument("--attention", help="an attn_implementation, such as eager")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
@@ -167,7 +195,7 @@ def main() -> None:
         for name in names
         if (name in only if only else (task, name) not in done)
     ]
-    for outcome in sweep(wanted, arguments.quant):
+    for outcome in sweep(wanted, Settings(arguments.quant, arguments.attention)):
         outcomes[outcome.task, outcome.architecture] = outcome
         print(outcome, flush=True)
         if arguments.results:

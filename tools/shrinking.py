@@ -11,6 +11,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from npucc.frontend.empty_models import without_weights
+from npucc.runtime.structure import named_tensors
 
 TASKS: dict[str, dict[str, Any]] = {
     "causal-lm": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -30,10 +31,45 @@ _SIZES = {
     96: "intermediate_size ffn_dim d_ff dff n_inner d_inner encoder_ffn_dim decoder_ffn_dim"
     " ffn_hidden_size intermediate_size_mlp dense_intermediate_size expert_ffn_hidden_size",
     32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size"
-    " moe_shared_expert_intermediate_size kv_lora_rank q_lora_rank",
-    8: "num_experts num_local_experts n_routed_experts moe_num_experts",
-    2: "num_experts_per_tok moe_topk moe_k top_k_experts",
-    1: "n_group topk_group first_k_dense_replace",
+    " moe_shared_expert_intermediate_size kv_lora_rank q_lora_rank entity_vocab_size"
+    " mamba_d_state state_size linear_head_dim encoder_hash_byte_group_vocab num_latents",
+    8: "num_experts num_local_experts n_routed_experts moe_num_experts mamba_chunk_size",
+    6: "sliding_window",  # shorter than the input, so that it hides something
+    2: "num_experts_per_tok num_experts_per_token moe_topk moe_k top_k_experts"
+    " num_self_attends_per_block num_layers_per_stack",
+    1: "n_group num_expert_group topk_group first_k_dense_replace num_dense_layers",
+}
+_ROPE = {"rope_type": "default", "rope_theta": 1e4}
+_HYBRID = {"num_hidden_layers": 3, "layers_block_type": ["linear_attention", "hybrid", "hybrid"]}
+_DELTA_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 256}
+# What a default config leaves out, or what shrinking by name gets wrong.
+_NEEDS: dict[str, dict[str, Any]] = {
+    "blt": {"use_cache": False, "num_hidden_layers": 2},
+    "bamba": {"attn_layer_indices": [1], "mamba_n_heads": 16},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE}},
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "dots1": {"n_shared_experts": 1, "n_routed_experts": 8, "num_experts_per_tok": 2},
+    "jamba": {"attn_layer_offset": 1, "attn_layer_period": 2},
+    "mamba2": {"num_heads": 16, "chunk_size": 8},
+    "efficientnet": {"image_size": 96, "depth_coefficient": 0.5},
+    "esm": {"vocab_size": _VOCABULARY, "pad_token_id": 1, "mask_token_id": 2},
+    "granitemoehybrid": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "mamba_n_heads": 16,
+    },
+    "hunyuan_v1_dense hunyuan_v1_moe ministral": {"head_dim": 32},
+    "kolibri1_1": {"index_layers": None, "kv_source_layers": None, "index_num_heads": 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "musicgen musicgen_melody": {"num_codebooks": 1},
+    "nemotron": {"num_key_value_heads": 2},
+    "qwen4_exp qwen4_exp_text": _DELTA_INDEXER | {"indexer_budget": 8, "indexer_compress_ratio": 2},
+    "shieldgemma2": {"yes_token_index": 3, "no_token_index": 4},
+    "rwkv": {"attention_hidden_size": 256},
+    "xlstm": {"hidden_size": 512, "embedding_dim": 512},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": _HYBRID | {"attention_hidden_size": 1856},
+    "zamba2": _HYBRID | {"hybrid_layer_ids": [1, 2], "hidden_size": 320, "chunk_size": 8},
 }
 _WIDTH = "hidden_size d_model n_embd dim emb_dim embedding_size word_embed_proj_dim embed_dim"
 _HEADS = """num_attention_heads n_head n_heads num_heads encoder_attention_heads
@@ -55,6 +91,10 @@ def _shallow(fields: Fields, layers: int) -> None:
             # One entry a layer: keep the first and, if there is one, a layer of another kind.
             other = next((entry for entry in value if entry != value[0]), value[layers - 1])
             fields[name] = [*value[: layers - 1], other]
+        elif name == "depths" and isinstance(value, list) and layers == 2:
+            fields[name] = [min(blocks, layers) for blocks in value]
+        elif name == "per_layer_config" and value and depth and depth > layers:
+            fields[name] = {layers - 1: next(iter(value.values()))}
         elif "token_id" in name and type(value) is int and value >= _VOCABULARY:
             fields[name] = _VOCABULARY - 1 - value % 7
     _set(fields, _DEPTH, layers)
@@ -83,30 +123,30 @@ def _nested(fields: Fields, change: Callable[[Fields], None]) -> None:
             _nested(value, change)
 
 
-def _configs(architecture: str) -> Iterator[Any]:
+def _configs(task: str, architecture: str, config_class: Any) -> Iterator[Fields]:
     """From the smallest to the default, since some architectures break when they are shrunk."""
-    default = transformers.AutoConfig.for_model(architecture)
+    default = config_class()
+    needs = next((each for names, each in _NEEDS.items() if architecture in names.split()), {})
+    if task == "causal-lm" and architecture == "reformer":
+        needs = {"is_decoder": True}
     for layers, narrow in ((2, True), (4, True), (2, False), (4, False), (1000, True)):
         fields = default.to_dict()
         _nested(fields, lambda each: _shallow(each, layers))  # noqa: B023 (called at once)
         if narrow:
             _nested(fields, _narrow)
-        try:
-            yield type(default).from_dict(fields)
-        except Exception:
-            continue
-    yield default
+        yield fields | needs
+    yield default.to_dict() | needs
 
 
-def shrunken_model(task: str, architecture: str) -> Any:
+def shrunken_model(task: str, architecture: str, attention: str | None = None) -> Any:
     """The first size at which the architecture runs eagerly."""
     name = TASKS[task][architecture]
     model_class = getattr(transformers, name if isinstance(name, str) else name[0])
     failures = []
-    for config in _configs(architecture):
+    for fields in _configs(task, architecture, model_class.config_class):
         try:
-            if model_class.config_class is type(config.get_text_config()):
-                config = config.get_text_config()
+            config = model_class.config_class.from_dict(fields)
+            config._attn_implementation = attention
             with without_weights():
                 parameters = model_class(config).num_parameters()
             if parameters > _MAX_PARAMETERS:
@@ -116,7 +156,8 @@ def shrunken_model(task: str, architecture: str) -> Any:
             with torch.no_grad():
                 for parameter in model.parameters():  # zero gains would hide whole branches
                     parameter.add_(torch.randn_like(parameter), alpha=0.02)
-                if not model(**random_inputs(task, model, 0)).logits.isfinite().all():
+                results = named_tensors(model(**random_inputs(task, model, 0)))
+                if not results.get("logits", next(iter(results.values()))).isfinite().all():
                     raise ArithmeticError("its logits are not finite")
             return model
         except Exception as failure:
@@ -127,7 +168,14 @@ def shrunken_model(task: str, architecture: str) -> Any:
 def random_inputs(task: str, model: Any, seed: int) -> dict[str, torch.Tensor]:
     random = torch.Generator().manual_seed(seed)
     parameters = inspect.signature(model.forward).parameters
-    if task == "image" and "pixel_values" in parameters:
+    if "spatial_shapes" in parameters and task == "image":  # it takes patches, not pictures
+        width = 3 * model.config.vision_config.patch_size**2
+        return {
+            "pixel_values": torch.randn(1, 16, width, generator=random),
+            "pixel_attention_mask": (torch.arange(16) < 12).int()[None],
+            "spatial_shapes": torch.tensor([[3, 4]]),
+        }
+    if task == "image" and "pixel_values" in parameters and "input_ids" not in parameters:
         config = getattr(model.config, "vision_config", model.config)
         size = getattr(config, "image_size", None) or 224
         size = size if isinstance(size, list | tuple) else (size, size)

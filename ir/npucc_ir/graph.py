@@ -30,8 +30,8 @@ class Value:
         self.name = name
         self.producer = producer
         self.data = data
-        self.users: dict[Node, None] = {}  # an ordered set, so that passes are deterministic
-        self.output_slots: tuple[int, ...] = ()
+        self.users: dict[Node, list[int]] = {}  # each with the operand positions that it reads at
+        self.output_slots: list[int] = []
 
     @property
     def shape(self) -> Shape:
@@ -140,15 +140,15 @@ class Graph:
         return self.inputs[-1]
 
     def add_output(self, value: Value) -> None:
-        value.output_slots += (len(self.outputs),)
+        value.output_slots.append(len(self.outputs))
         self.outputs.append(value)
 
     def insert(self, node: Node, before: Node | None = None) -> None:
         prior = self._last if before is None else before._prior
         self._link(prior, node)
         self._link(node, before)
-        for value in node.operands:
-            value.users[node] = None
+        for position, value in enumerate(node.operands):
+            value.users.setdefault(node, []).append(position)
 
     def erase(self, node: Node) -> None:
         self._link(node._prior, node._next)
@@ -169,10 +169,11 @@ class Graph:
 
     def replace_uses(self, old: Value, new: Value, *, sparing: Node | None = None) -> None:
         for user in [user for user in old.users if user is not sparing]:
-            user.operands = [new if value is old else value for value in user.operands]
-            del old.users[user]
-            new.users[user] = None
-        slots, old.output_slots = old.output_slots, ()
+            positions = old.users.pop(user)
+            for position in positions:
+                user.operands[position] = new
+            new.users.setdefault(user, []).extend(positions)
+        slots, old.output_slots = old.output_slots, []
         new.output_slots += slots
         for slot in slots:
             self.outputs[slot] = new

@@ -29,26 +29,31 @@ class DType(StrEnum):
     F64 = "f64"
     C64 = "c64"
     C128 = "c128"
+    # Only opaque calls take or give these, so no pass counts them as floats.
+    F8_E4M3 = "f8_e4m3fn"
+    F8_E5M2 = "f8_e5m2"
 
     def __init__(self, spelling: str) -> None:
-        family = spelling.rstrip("0123456789")
+        self.is_float8 = spelling.startswith("f8_")
+        family = "f8" if self.is_float8 else spelling.rstrip("0123456789")
         self.is_float = family in ("f", "bf")
         self.is_integer = family in ("i", "u")
         self.is_complex = family == "c"
-        self.bits = int(spelling[len(family) :] or 8)
+        self.bits = 8 if family in ("bool", "f8") else int(spelling[len(family) :])
         self.long_name = {
             "bool": "bool",
             "i": f"int{self.bits}",
             "u": f"uint{self.bits}",
             "f": f"float{self.bits}",
             "bf": "bfloat16",
+            "f8": spelling.replace("f8", "float8"),
             "c": f"complex{self.bits}",
         }[family]
 
     @property
     def numpy(self) -> np.dtype[np.generic]:
-        """The NumPy type that holds this one exactly; NumPy has no bfloat16."""
-        return np.dtype("float32" if self is DType.BF16 else self.long_name)
+        """The NumPy type that holds this one exactly; NumPy has no bfloat16 or float8."""
+        return np.dtype("float32" if self is DType.BF16 or self.is_float8 else self.long_name)
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from npucc_ir.collector import collector_paused
 from npucc_ir.graph import Graph, Node, Value, with_ingredients
 from npucc_ir.ops import TypeRuleError
 from npucc_ir.tensors import Derived, Literal
@@ -11,6 +12,7 @@ class InvalidGraphError(Exception):
     pass
 
 
+@collector_paused()
 def verify(graph: Graph) -> None:
     """Raise an error that lists every broken invariant."""
     faults: list[str] = []
@@ -19,15 +21,16 @@ def verify(graph: Graph) -> None:
     for node in nodes:
         faults += [f"{node.name}: {fault}" for fault in _node_faults(node, defined)]
         defined.update(node.results)
+    marked = {(slot, value) for value in set(graph.outputs) for slot in value.output_slots}
     for slot, value in enumerate(graph.outputs):
         if value not in defined and not value.is_constant:
             faults.append(f"output {slot} is never defined")
-        if slot not in value.output_slots:
+        if (slot, value) not in marked:
             faults.append(f"output {slot} is not marked as one")
     present = set(nodes)
     for value in defined:
-        for user in value.users:
-            if user not in present or value not in user.operands:
+        for user, positions in value.users.items():
+            if user not in present or any(user.operands[at] is not value for at in positions):
                 faults.append(f"%{value.name} lists {user.name}, which doesn't use it")
     for value in with_ingredients(graph.constants()):
         if not _constant_fits(value):

@@ -14,6 +14,7 @@ from npucc_ir.graph import Graph, Node, Value
 
 # Nobody reads a larger tensor into Python piece by piece.
 _MAX_PIECED_ELEMENTS = 1 << 20
+_MAX_MOVES = 8
 
 
 @dataclass
@@ -21,6 +22,7 @@ class _Pieces:
     """What guards on slices of one tensor have checked of it so far."""
 
     first_guard: Node
+    numbers: torch.Tensor
     values: torch.Tensor
     checked: torch.Tensor
 
@@ -36,9 +38,9 @@ def propagate_guards(graph: Graph) -> bool:
         for whole in _rearranged_from(guard.operands[0]):
             if whole not in pieces:
                 values = torch.zeros(whole.type.elements, dtype=TORCH_DTYPES[whole.dtype])
-                pieces[whole] = _Pieces(guard, values, torch.zeros_like(values, dtype=torch.bool))
-            numbers = torch.arange(whole.type.elements).view(whole.shape)
-            seen = evaluate(guard.operands[0], {whole: numbers})
+                numbers = torch.arange(whole.type.elements).view(whole.shape)
+                pieces[whole] = _Pieces(guard, numbers, values, values.bool().clone())
+            seen = evaluate(guard.operands[0], {whole: pieces[whole].numbers})
             pieces[whole].values[seen] = evaluate(guard.operands[1])
             pieces[whole].checked[seen] = True
     for whole, known in pieces.items():
@@ -57,8 +59,8 @@ def _replace_guarded(graph: Graph, guard: Node) -> bool:
 
 
 def _rearranged_from(value: Value) -> list[Value]:
-    wholes = []
-    while (node := value.producer) and isinstance(node.op, ops.Move):
+    wholes: list[Value] = []
+    while (node := value.producer) and isinstance(node.op, ops.Move) and len(wholes) < _MAX_MOVES:
         value, *indices = node.operands
         is_static = all(index.literal is not None for index in indices)
         if not is_static or value.is_constant or value.type.elements > _MAX_PIECED_ELEMENTS:

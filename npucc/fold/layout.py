@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -66,11 +67,12 @@ def slice_of_concat(b: Rewriter, op: ops.Slice, x: Value) -> Replacement:
     joined = made_by(x, ops.Concat)
     if not joined or joined.op.axis != op.axis:
         return None
-    edges = accumulate((part.shape[op.axis] for part in joined.operands), initial=0)
-    for part, (start, stop) in zip(joined.operands, pairwise(edges), strict=True):
-        if start <= op.start and op.stop <= stop:
-            return b.slice(part, op.axis, op.start - start, op.stop - start, op.step)
-    return None
+    sizes = (part.shape[op.axis] for part in joined.operands)
+    edges = b.remembered(("edges", x), lambda: list(accumulate(sizes, initial=0)))
+    index = max(bisect_left(edges, op.stop) - 1, 0)
+    if (start := edges[index]) > op.start:
+        return None
+    return b.slice(joined.operands[index], op.axis, op.start - start, op.stop - start, op.step)
 
 
 @rule(ops.Concat, fuses=False)

@@ -12,10 +12,13 @@ import numpy as np
 from npucc.fold.constants import unrepeated
 from npucc.fold.driver import Declined, Replacement, Rewriter, Rule, rule
 from npucc.fold.match import either_order, scalar, static_array
+from npucc.runtime.kernels.host import decode_arguments
 from npucc_ir import ops
 from npucc_ir.builder import literal
 from npucc_ir.graph import Value
 from npucc_ir.types import DType
+
+_MAX_ADDENDS = 8
 
 
 def legalizes(*roots: type[ops.Op]) -> Callable[[Callable[..., Replacement]], Rule]:
@@ -101,6 +104,30 @@ def known_span_scatter(
     return b.reshape(b.concat(runs, 0), x.shape)
 
 
+@legalizes(ops.Opaque)
+def known_index_add(b: Rewriter, op: ops.Opaque, *operands: Value) -> Replacement:
+    """With constant positions, each place gathers its first addend, then its second, and so on."""
+    if op.target != "aten::index_add.default" or min(each.rank for each in operands) == 0:
+        return None
+    (x, index, source), how = operands, decode_arguments(op, operands)
+    if (places := static_array(b, index)) is None:
+        raise Declined("the positions are only known at run time")
+    axis = how["dim"] % x.rank
+    if how.get("alpha", 1) != 1 or ((places < 0) | (places >= x.shape[axis])).any():
+        return None
+    if np.bincount(places).max(initial=0) > _MAX_ADDENDS or x.dtype.bits < 32:
+        raise Declined("too many sums, or too coarse ones, go into one place")
+    zeros = b.full(source.type.with_axis(axis, 1).shape, 0, x.dtype)
+    supply, waiting = b.concat([source, zeros], axis), np.arange(len(places))
+    while len(waiting):
+        reached, firsts = np.unique(places[waiting], return_index=True)
+        chosen = np.full(x.shape[axis], len(places))
+        chosen[reached] = waiting[firsts]
+        addends = b.move_axis(b.take(b.move_axis(supply, axis, -1), -1, chosen), -1, axis)
+        x, waiting = b(ops.Add(), x, addends), np.delete(waiting, firsts)
+    return x
+
+
 @legalizes(ops.Linear)
 def linear_on_rows(b: Rewriter, op: ops.Linear, x: Value, *parameters: Value) -> Replacement:
     if x.rank == 2:
@@ -146,6 +173,7 @@ RULES = [
     extreme_as_select,
     gather_on_last_axis,
     known_span_scatter,
+    known_index_add,
     linear_on_rows,
     matmul_on_fewer_axes,
     patch_embedding,

@@ -14,7 +14,9 @@ from npucc.fold.driver import Declined, Replacement, Rewriter, rule
 from npucc.fold.match import either_order, made_by, scalar, static_array
 from npucc.fold.ranges import plan_ranges
 from npucc_ir import ops
+from npucc_ir.builder import literal
 from npucc_ir.graph import Value
+from npucc_ir.types import DType
 
 # A score this low has no weight beside any ordinary one.
 MASKING = -9e3
@@ -34,7 +36,7 @@ class _Factors:
     is_sum: bool = False  # fills then add up, and hidden scores differ
 
     def add_condition(self, b: Rewriter, value: Value, wanted: bool, depth: int = 0) -> None:
-        value = _before_broadcast(value)
+        value = before_broadcast(value)
         both = made_by(value, ops.And if wanted else ops.Or)
         if (array := static_array(b, value)) is not None:
             self.structure = self.structure & (array == wanted)
@@ -47,7 +49,7 @@ class _Factors:
             self.conditions.append((value, wanted))
 
     def add_term(self, b: Rewriter, value: Value, depth: int = 0) -> None:
-        value = _before_broadcast(value)
+        value = before_broadcast(value)
         array = static_array(b, value)
         if array is not None and ((array == 0) | (array <= MASKING)).all():
             self.structure = self.structure & (array == 0)
@@ -78,7 +80,7 @@ class _Factors:
         return None
 
 
-def _before_broadcast(value: Value) -> Value:
+def before_broadcast(value: Value) -> Value:
     while move := made_by(value, ops.Expand, ops.Reshape):
         if (
             isinstance(move.op, ops.Reshape)
@@ -109,16 +111,40 @@ def _for_blind_queries(op: ops.Attention, factors: _Factors, sees_a_key: bool) -
     raise Declined("it stays dense: a fully masked query would depend on the mask's finite values")
 
 
-def _plan(op: ops.Attention, factors: _Factors, size: tuple[int, int]) -> ops.Attention | str:
+def _plan(
+    op: ops.Attention, factors: _Factors, size: tuple[int, int], sinks: int
+) -> ops.Attention | str:
     """The op with its ranges, or why there are none."""
     matrices = factors.structure.reshape(-1, *(1, 1, *factors.structure.shape)[-2:])
     if (matrices != matrices[0]).any():
         return "it stays dense: its structure differs between heads or batch rows"
-    visible = np.broadcast_to(matrices[0], size)
-    if (ranges := plan_ranges(visible)) is None:
+    visible = np.broadcast_to(matrices[0], (size[0], size[1] - sinks))
+    if (ranges := plan_ranges(np.pad(visible, [(0, 0), (0, sinks)], constant_values=True))) is None:
         return "it stays dense: its visible keys don't form a few ranges for each query"
-    blind = _for_blind_queries(op, factors, bool(visible.any(1).all()))
+    blind = op.blind if sinks else _for_blind_queries(op, factors, bool(visible.any(1).all()))
     return dataclasses.replace(op, ranges=ranges, blind=blind)
+
+
+def with_sinks(b: Rewriter, mask: Value | None, keys: int, sinks: Value) -> Value:
+    """An additive mask over `keys` keys and then the sinks."""
+    zero = literal(0, sinks.dtype)
+    if mask is not None and mask.dtype is DType.BOOL:
+        mask = b(ops.Where(), mask, zero, literal(-math.inf, sinks.dtype))
+    mask = mask or zero
+    rows = np.broadcast_shapes(mask.shape[:-1], sinks.shape[:-1])
+    return b.concat([b.expand(mask, (*rows, keys)), b.expand(sinks, (*rows, sinks.shape[-1]))], -1)
+
+
+def _split_off_sinks(b: Rewriter, mask: Value) -> tuple[Value, Value | None]:
+    """Learned logits at the end of a mask hide nothing, and every query sees them."""
+    joined = made_by(before_broadcast(mask), ops.Concat)
+    if not joined or len(joined.operands) != 2 or joined.op.axis != joined.x.rank - 1:
+        return mask, None
+    rest, last = joined.operands
+    if not mask.dtype.is_float or not last.is_constant or static_array(b, last) is not None:
+        return mask, None
+    sinks = before_broadcast(last)
+    return rest, b.expand(sinks, (*sinks.shape[:-1], last.shape[-1]))
 
 
 @rule(ops.Attention)
@@ -128,22 +154,27 @@ def mask_ranges(
     size = q.shape[2], k.shape[2]
     if not masks or op.ranges != (ops.Range(0, size[0], 0, size[1]),) or op.blind == "mean":
         return None
-    (mask,) = masks
+    mask, sinks = _split_off_sinks(b, masks[0])
+    extra = sinks.shape[-1] if sinks else 0
     factors = _factor(b, mask)
-    planned = b.remembered(("mask", op, mask), lambda: _plan(op, factors, size))
+    planned = b.remembered(("mask", op, mask, extra), lambda: _plan(op, factors, size, extra))
     if isinstance(planned, str):
         raise Declined(planned)
-    rest = [*(value for value, _ in factors.conditions), *factors.biases]
+    rest = [*(value for value, _ in factors.conditions), *factors.biases, *filter(None, [sinks])]
     is_dense = any(value.rank > 1 and value.shape[-2] > 1 for value in rest)
-    if planned.ranges == op.ranges and rest and (is_dense or mask.shape[2] == 1):
+    if planned.ranges == op.ranges and rest and (is_dense or masks[0].shape[2] == 1):
         if is_dense:
             raise Declined("it stays dense: it varies with the query, and not in a constant way")
         return None
+    joined = _run_time_part(b, factors, mask.dtype)
+    joined = with_sinks(b, joined, size[1] - extra, sinks) if sinks else joined
+    return b(planned, q, k, v, *([b.with_rank(joined, 4)] if joined else []))
+
+
+def _run_time_part(b: Rewriter, factors: _Factors, dtype: DType) -> Value | None:
     if factors.conditions and factors.biases:
         raise Declined("it stays dense: it has both run-time padding and a bias")
     terms = [x if wanted else b(ops.Not(), x) for x, wanted in factors.conditions]
-    terms += [b.cast(bias, mask.dtype) for bias in factors.biases]
-    if not terms:
-        return b(planned, q, k, v)
-    joined = reduce(lambda x, y: b(ops.Add() if factors.biases else ops.And(), x, y), terms)
-    return b(planned, q, k, v, b.with_rank(joined, 4))
+    terms += [b.cast(bias, dtype) for bias in factors.biases]
+    join = ops.Add() if factors.biases else ops.And()
+    return reduce(lambda x, y: b(join, x, y), terms) if terms else None

@@ -19,6 +19,8 @@ from npucc_ir.tensors import Derived
 O = TypeVar("O", bound=ops.Op)  # noqa: E741
 P = TypeVar("P", bound=ops.Op)
 
+_MAX_CASTS = 4
+
 
 class Call(NamedTuple, Generic[O]):
     op: O
@@ -70,8 +72,9 @@ def commuted(value: Value, kind: type[ops.Binary]) -> Iterator[tuple[Value, Valu
 
 
 def before_float_casts(value: Value) -> Value:
-    while (cast := made_by(value, ops.Cast)) and value.dtype.is_float and cast.x.dtype.is_float:
-        value = cast.x
+    for _ in range(_MAX_CASTS):
+        if (cast := made_by(value, ops.Cast)) and value.dtype.is_float and cast.x.dtype.is_float:
+            value = cast.x
     return value
 
 

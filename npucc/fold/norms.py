@@ -35,9 +35,12 @@ def rms_norm(b: Rewriter, op: ops.Binary, *operands: Value) -> Replacement:
             continue
         if reduction.op.axes != (x.rank - 1,):
             raise Declined("the mean is not over the last axis")
-        if not near(factor * (x.shape[-1] if isinstance(reduction.op, ops.ReduceSum) else 1), 1):
+        factor *= x.shape[-1] if isinstance(reduction.op, ops.ReduceSum) else 1
+        if near(factor, 1):
+            return b(ops.RmsNorm(eps), x)
+        if factor <= 0:
             raise Declined("the statistic is not the mean of the squares")
-        return b(ops.RmsNorm(eps), x)
+        return b.with_scalar(ops.Mul(), b(ops.RmsNorm(eps / factor), x), factor**-0.5)  # an L2 norm
     return None
 
 

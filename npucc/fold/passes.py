@@ -17,10 +17,13 @@ from npucc.fold import (
     norms,
     ranks,
     rope,
+    scans,
+    windows,
 )
 from npucc.fold.driver import FoldContext, Rule, apply_rules
 from npucc.fold.duplicates import merge_duplicates
 from npucc.fold.guards import propagate_guards
+from npucc_ir.collector import collector_paused
 from npucc_ir.diagnostics import Code, did_you_mean, error
 from npucc_ir.graph import Graph
 
@@ -37,9 +40,9 @@ PASSES: dict[str, list[Rule]] = {
         activations.gated_mlp,
         masks.mask_ranges,
         attention.grouped_attention,
-        attention.attention_loop,
+        windows.attention_loop,
     ],
-    "legalize": [*legalize.RULES, *ranks.RULES],
+    "legalize": [*legalize.RULES, *ranks.RULES, *scans.RULES],
 }
 _WHOLE_GRAPH = {"merge-duplicates": merge_duplicates, "propagate-guards": propagate_guards}
 # Each round can only expose more work to the next, so stopping early is safe.
@@ -58,6 +61,7 @@ def check_fold_names(names: Collection[str]) -> None:
             raise error(Code.BAD_OPTION, f"there is no fold {name}", help=help)
 
 
+@collector_paused()
 def fold(
     graph: Graph,
     context: FoldContext,

@@ -23,6 +23,7 @@ from npucc.frontend.recorder import Recorder
 from npucc.frontend.stand_in import StandIn
 from npucc.frontend.trace import Role, Source, Trace
 from npucc.runtime import structure
+from npucc_ir.collector import collector_paused
 from npucc_ir.diagnostics import Code, Diagnostic, NpuccError, describe, diagnostic, error, location
 
 
@@ -35,6 +36,7 @@ class Capture:
     warnings: list[Diagnostic]
 
 
+@collector_paused()
 def capture(
     model: nn.Module,
     args: Sequence[Any],

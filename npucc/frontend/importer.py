@@ -16,10 +16,11 @@ from npucc.artifact.signature import Signature
 from npucc.frontend.capture import Capture
 from npucc.frontend.layouts import Layout, map_nested
 from npucc.frontend.lower import Lowerer, Unsupported, lower
-from npucc.frontend.trace import Role, Source, bind_arguments, guard, layout_of
+from npucc.frontend.trace import Role, Source, bind_arguments, elements_of, guard, layout_of
 from npucc.runtime.kernels.host import encode_arguments, operator_name
 from npucc.runtime.torch_types import ir_dtype, to_literal
 from npucc_ir import ops
+from npucc_ir.collector import collector_paused
 from npucc_ir.graph import Graph, Value
 from npucc_ir.origin import Origin, Site
 from npucc_ir.tensors import Weight
@@ -33,6 +34,7 @@ class Program:
     initial_state: list[Value]
 
 
+@collector_paused()
 def import_capture(capture: Capture) -> Program:
     graph = Graph()
     values: dict[fx.Node, Any] = {
@@ -119,6 +121,8 @@ def _unread_results(node: fx.Node) -> tuple[int, ...]:
 
 def _count_macs(node: fx.Node, operator: OpOverload) -> int:
     """Matrix work left on the host counts too, or the NPU's share would flatter."""
+    if operator is torch.ops.aten.linalg_solve_triangular.default:  # the counter lacks it
+        return elements_of(node) * layout_of(node.all_input_nodes[0]).shape[-1] // 2
     counter = FlopCounterMode(display=False)
     is_composite = operator.has_kernel_for_dispatch_key(
         torch._C.DispatchKey.CompositeImplicitAutograd

@@ -167,7 +167,7 @@ def _role_by_content(tensor: Tensor) -> Role:
     """Integers, scalars and masks are structure. Any other float tensor may have been learned."""
     if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.dim() == 0:
         return Role.STRUCTURE
-    if tensor.dim() >= 2 and tensor.is_floating_point():
+    if tensor.dim() >= 2 and tensor.is_floating_point() and tensor.element_size() > 1:
         is_mask = ((tensor == 0) | (tensor == 1) | (tensor <= -9e3)).all()
         return Role.STRUCTURE if is_mask else Role.WEIGHT
     return Role.WEIGHT

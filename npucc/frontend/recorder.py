@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -13,11 +13,12 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from npucc.frontend import selection
 from npucc.frontend.aliasing import Slot, View
 from npucc.frontend.layouts import Layout, map_nested
 from npucc.frontend.lower import is_taken_whole
 from npucc.frontend.stand_in import StandIn
-from npucc.frontend.trace import Trace, bind_arguments, elements_of, layout_of
+from npucc.frontend.trace import Trace, bind_arguments, layout_of
 from npucc.runtime.kernels.host import written_arguments
 from npucc_ir.diagnostics import Code, NpuccError, error, location
 
@@ -54,8 +55,9 @@ class Recorder(TorchDispatchMode):
             aten._assert_tensor_metadata.default: lambda *_, **__: None,
             aten.equal.default: self._equal,
             aten.allclose.default: self._allclose,
-            aten.index.Tensor: self._index,
-            aten.masked_select.default: self._masked_select,
+            aten.index.Tensor: partial(selection.index, self),
+            aten.index_put.default: partial(selection.index_put, self),
+            aten.masked_select.default: partial(selection.masked_select, self),
             aten.tensor_split.tensor_indices_or_sections: self._tensor_split,
             aten.view.default: self._reshaping_view,
             aten._unsafe_view.default: self._reshaping_view,
@@ -106,7 +108,7 @@ class Recorder(TorchDispatchMode):
             return self._mutate(func, args, kwargs)
         if func.is_view:
             return self._view(func, args, kwargs, self._infer(func, args, kwargs))
-        return self._compute(func, args, kwargs)
+        return self.compute(func, args, kwargs)
 
     def _infer(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
         layouts = map_nested((args, kwargs), Tensor, lambda t: self.stand_in(t).slot.layout)
@@ -129,17 +131,17 @@ class Recorder(TorchDispatchMode):
             return self.trace.call(func, *node_args, **node_kwargs)
         return self.trace.record(func, node_args, node_kwargs, layouts)
 
-    def _compute(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
+    def compute(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
         results = self._record(func, args, kwargs)
         if func.namespace != "aten" or torch.Tag.data_dependent_output in func.tags:
             self._require_tensors(func, results)
-        return self._wrap(results)
+        return self.wrap(results)
 
     def _require_tensors(self, func: OpOverload, results: Any) -> None:
         if any(not isinstance(leaf, fx.Node | None) for leaf in tree_leaves(results)):
             raise self.refusal(f"{func.name()} returns a Python value", "return it as a tensor")
 
-    def _wrap(self, results: Any) -> Any:
+    def wrap(self, results: Any) -> Any:
         return map_nested(results, fx.Node, lambda node: StandIn(Slot(self.trace, node)))
 
     # Views and writes
@@ -170,7 +172,7 @@ class Recorder(TorchDispatchMode):
         variant = _functional_variant(func)
         if func._opname.startswith("resize") and args[0].numel() == 0:
             shape = self._infer(func, args, kwargs).shape
-            view = self._compute(aten.new_zeros.default, (args[0], shape), {})
+            view = self.compute(aten.new_zeros.default, (args[0], shape), {})
         elif variant is not None and variant.is_view:
             view = self._dispatch(variant, args, kwargs)
         else:
@@ -196,7 +198,7 @@ class Recorder(TorchDispatchMode):
             self.write(self.stand_in(target), value, may_resize=func._schema.arguments[-1].is_out)
         if any(each.alias_info for each in func._schema.returns):
             return targets[0] if len(targets) == 1 else tuple(targets)
-        return self._wrap(returned)
+        return self.wrap(returned)
 
     def write(self, target: StandIn, value: fx.Node, *, may_resize: bool = False) -> None:
         if layout_of(value).dtype != target.dtype:
@@ -219,7 +221,7 @@ class Recorder(TorchDispatchMode):
     def _fresh(self, tensor: Tensor) -> Any:
         if isinstance(tensor, StandIn):
             return tensor
-        return self._wrap(self.trace.constant(tensor.clone()))
+        return self.wrap(self.trace.constant(tensor.clone()))
 
     def _truth(self, x: Tensor) -> bool:
         """Guard only whether it is zero, not its value."""
@@ -240,27 +242,6 @@ class Recorder(TorchDispatchMode):
 
     def _allclose(self, *args: Any, **kwargs: Any) -> bool:
         return self._all(aten.isclose.default, args, kwargs)
-
-    def _index(self, x: Tensor, indices: Any) -> Any:
-        """Only a mask decides the result's shape, so `x` itself needs no value."""
-        positions: list[Any] = []
-        for index in indices:
-            if index is None or index.dtype not in (torch.bool, torch.uint8):
-                positions.append(index)
-                continue
-            covered = x.shape[len(positions) : len(positions) + index.dim()]
-            if index.shape != covered:
-                raise IndexError(f"a mask of shape {list(index.shape)} doesn't fit {list(covered)}")
-            found = self.trace.call(aten.nonzero.default, self.node(index))
-            if layout_of(found).shape[0] in (0, elements_of(self.node(index))):
-                self.read(index)  # the same check, and it makes the mask a constant
-            positions += self._wrap(self.trace.call(aten.unbind.int, found, 1))
-        return self._compute(aten.index.Tensor, (x, positions), {})
-
-    def _masked_select(self, x: Tensor, mask: Tensor) -> Any:
-        with self:
-            x, mask = (each.reshape(-1) for each in torch.broadcast_tensors(x, mask))
-        return self._index(x, [mask])
 
     def _tensor_split(self, x: Tensor, where: Tensor, dim: int = 0) -> Any:
         cuts = self.read(where).tolist()

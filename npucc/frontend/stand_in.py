@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
 
 from npucc.frontend.aliasing import Slot
 from npucc.frontend.layouts import map_nested
+from npucc.frontend.searched_lists import SearchedList, only_searches_the_list
 
 
 class StandIn(torch.Tensor):
@@ -33,6 +35,9 @@ class StandIn(torch.Tensor):
             self.data = StandIn(slot)
         self.slot = slot
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self.clone()
+
     # The rest serves a stand-in that outlives its capture, in an `lru_cache` for example.
 
     def computed(self) -> torch.Tensor:
@@ -50,7 +55,16 @@ class StandIn(torch.Tensor):
         return torch.Tensor.__repr__(self._readable())  # type: ignore[no-untyped-call]
 
     def tolist(self) -> Any:
+        is_sequence = self.dtype is torch.int64 and self.dim() == 1
+        is_captured = not self.slot.trace.is_finished
+        if is_sequence and is_captured and only_searches_the_list(sys._getframe(1)):
+            return SearchedList(len(self), self.clone()._matches)  # type: ignore[attr-defined]
         return torch.Tensor.tolist(self._readable())
+
+    def _matches(self, wanted: Any) -> list[bool]:
+        if type(wanted) is int and wanted.bit_length() < 64:
+            return torch.Tensor.tolist(self == wanted)
+        return [bool(each == wanted) for each in torch.Tensor.tolist(self)]
 
     def numpy(self, *, force: bool = False) -> Any:
         return torch.Tensor.numpy(self._readable(), force=force)

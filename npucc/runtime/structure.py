@@ -16,13 +16,13 @@ import torch
 from npucc.artifact.signature import Structure
 from npucc_ir.diagnostics import Code, error
 
-# The only classes that a file may ask to have rebuilt. Other objects come back as records.
-_REBUILT_MODULE = "transformers.cache_utils"
+# A file may ask for Transformers' caches and outputs only. Other objects come back as records.
+_CACHES, _OUTPUTS = "transformers.cache_utils", "transformers.utils.generic"
 _MAX_DEPTH = 32
 
 
 class Record(dict[Any, Any]):
-    """A result object, such as a ModelOutput: its fields are keys, attributes and positions."""
+    """A result object of any other class: its fields are keys, attributes and positions."""
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -112,8 +112,10 @@ def rebuild(structure: Structure, tensors: Sequence[torch.Tensor]) -> Any:
             cls = _rebuildable_class(kind)
             if cls is None:
                 return fields if kind == "dict" else Record(fields)
-            instance: Any = object.__new__(cls)
-            vars(instance).update(fields)
+            instance: Any = (collections.OrderedDict if issubclass(cls, dict) else object).__new__(
+                cls
+            )
+            overwrite(instance, fields)
             return instance
         case {"float": str(text)}:
             return float(text)
@@ -129,11 +131,14 @@ def rebuild(structure: Structure, tensors: Sequence[torch.Tensor]) -> Any:
 
 
 def _rebuildable_class(name: str) -> type | None:
-    """Nothing is imported for it: whoever wants a real cache object has Transformers loaded."""
+    """Nothing is imported for it: whoever wants a real cache or output has Transformers loaded."""
     module, _, qualname = name.partition(":")
-    found = getattr(sys.modules.get(module), qualname, None) if module == _REBUILT_MODULE else None
-    is_own = isinstance(found, type) and found.__module__ == module
-    return found if is_own and not issubclass(found, Mapping) else None  # type: ignore[arg-type]
+    loaded = sys.modules.get(module) if module.startswith("transformers.") else None
+    found = vars(loaded).get(qualname) if loaded else None
+    if not isinstance(found, type) or found.__module__ != module:
+        return None
+    is_output = issubclass(found, getattr(sys.modules.get(_OUTPUTS), "ModelOutput", ()))
+    return found if is_output or (module == _CACHES and not issubclass(found, Mapping)) else None
 
 
 def match_tensors(structure: Structure, given: Any, path: str) -> Iterator[tuple[int, Any]]:

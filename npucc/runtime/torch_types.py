@@ -31,7 +31,8 @@ def type_of(tensor: torch.Tensor) -> TensorType:
 
 
 def to_array(tensor: torch.Tensor) -> NDArray[Any]:
-    return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
+    is_foreign = tensor.dtype is torch.bfloat16 or ir_dtype(tensor.dtype).is_float8
+    return (tensor.float() if is_foreign else tensor).numpy(force=True)
 
 
 def to_literal(tensor: torch.Tensor) -> Value:

@@ -62,6 +62,7 @@ def test_hand_written_attention_is_one_op(form):
     "form",
     [
         lambda q, k, v: (q @ k.mT).softmax(-2) @ v,
+        lambda q, k, v: (q @ k.mT).softmax(-1)[..., :5] @ v[:, :, :5],
         lambda q, k, v: (q @ k.mT).masked_fill(~CAUSAL, -2.0).softmax(-1) @ v,
         lambda q, k, v: ((weights := (q @ k.mT).softmax(-1)) @ v, weights),
     ],
@@ -185,3 +186,22 @@ def test_ranges_cover_exactly_what_is_visible(spans, repeats):
             covered[query, k0 + sliding * (query - q0) : k1 - causal * (q1 - 1 - query)] += 1
     assert (covered == visible).all()
     assert sum(each.area for each in ranges) == visible.sum()
+
+
+@pytest.mark.parametrize("masked", ["not", "causally", "with padding"])
+@pytest.mark.parametrize("count", [1, 2])
+def test_sinks_are_keys_that_every_query_sees(masked, count):
+    def forward(m, q, k, v, padding):
+        k, v = (x.repeat_interleave(2, 1) for x in (k, v))
+        keep = CAUSAL & padding[:, None, None] if masked == "with padding" else CAUSAL
+        scores = q @ k.mT * 0.4 + (0 if masked == "not" else torch.where(keep, 0, LOWEST))
+        logits = torch.cat([scores, m.sinks.expand(2, 4, N, count)], -1)
+        return (logits - logits.max(-1, keepdim=True).values).softmax(-1)[..., :N] @ v
+
+    model = Net(forward, sinks=torch.nn.Parameter(randn(4, 1, count)))
+    artifact = compile_exact(model, *qkv(2), torch.ones(2, N, dtype=torch.bool))
+    node = attention_of(artifact)
+    pairs = N * N if masked == "not" else int(CAUSAL.sum())
+    assert node.macs == 2 * 4 * 16 * (pairs + N * count)
+    assert (node.operands[1].shape[1], node.operands[3].shape[2]) == (2, 1)
+    assert_matches(artifact, model, *qkv(2), torch.stack([COLUMN >= 3, COLUMN < 9]))

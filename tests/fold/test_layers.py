@@ -42,6 +42,11 @@ def test_rms_norm_keeps_its_rounding_in_bfloat16(form):
     assert check(model, randn(9, 64).bfloat16(), tolerance=0) == {"rms_norm": 1}
 
 
+def test_an_l2_norm_is_a_scaled_rms_norm():
+    kinds = check(lambda x: x * ((x * x).sum(-1, keepdim=True) + 0.5).rsqrt(), randn(8, 8))
+    assert kinds == {"rms_norm": 1, "mul": 1}
+
+
 def test_layer_norm():
     def forward(m, x):
         mean = x.mean(-1, keepdim=True)
@@ -55,7 +60,6 @@ def test_layer_norm():
     [
         lambda x: x.square().mean(0, keepdim=True).rsqrt(),
         lambda x: x.square().mean(1).rsqrt(),
-        lambda x: x.square().sum(1, keepdim=True).rsqrt(),
         lambda x: x.pow(4).mean(1, keepdim=True).rsqrt(),
         lambda x: x.T.square().mean(1, keepdim=True).rsqrt(),
     ],

@@ -92,3 +92,34 @@ def test_unlisted_operators_have_exact_rewrites(function):
         [[float("nan"), float("inf"), -0.0], [-2.5, 3, 1e-30], [1, -float("inf"), 2]]
     )
     assert_matches(artifact, stateless(function), odd, odd.T.clone(), tolerance=0)
+
+
+@pytest.mark.parametrize(("shape", "dim"), [((3, 11), -1), ((8, 2, 3), 0), ((2, 1), 1)])
+def test_cumsum(shape, dim):
+    all_on_npu(lambda x: x.cumsum(dim), randn(shape))
+
+
+def test_cumsum_keeps_an_infinity_out_of_earlier_sums():
+    artifact = all_on_npu(lambda x: x.cumsum(0), randn(3))
+    assert artifact(torch.tensor([1, 2, -torch.inf])).tolist() == [1, 3, -torch.inf]
+
+
+@pytest.mark.parametrize("size", [1, 5, 16])
+@pytest.mark.parametrize("upper", [False, True])
+@pytest.mark.parametrize("left", [False, True])
+def test_a_solve_with_a_unit_triangle(size, upper, left):
+    def solve(a, b):
+        return torch.linalg.solve_triangular(a / 4, b, upper=upper, left=left, unitriangular=True)
+
+    all_on_npu(solve, randn(2, size, size), randn(size, size))
+
+
+def test_any_other_solve_counts_as_matrix_work_on_the_host():
+    model = stateless(lambda a, b: torch.linalg.solve_triangular(a, b, upper=True))
+    summary = compile_exact(model, randn(4, 4), randn(4, 3)).report.summary
+    assert (summary.macs, summary.npu_mac_share) == (24, 0)
+
+
+@pytest.mark.parametrize("places", [[2, 0, 1], [3, 3, 0], [1, 1, 1]])
+def test_index_add_at_known_places(places):
+    all_on_npu(lambda x, y: x.index_add(0, torch.tensor(places), y), randn(4, 2), randn(3, 2))

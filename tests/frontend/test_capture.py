@@ -215,3 +215,9 @@ def test_a_failure_in_forward_names_its_place():
     message = str(failure_of("E101", compile_exact, model, randn(2, 4)))
     assert "in 1  (" in message
     assert len(message.splitlines()) == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_eight_bit_floats_are_rounded_to_on_the_host(dtype):
+    model = Net(lambda m, x: x.to(dtype).float() @ m.stored.float(), stored=randn(4, 3).to(dtype))
+    assert check(model, randn(2, 4)) == {"aten::_to_copy": 2, "linear": 1}

@@ -66,7 +66,7 @@ def test_one_error_lists_every_operator_without_a_device(tmp_path):
 
 @pytest.mark.parametrize("options", [{"strict": True}, {"pin": "0=npu"}])
 def test_a_host_operator_is_an_error_under_strict_or_a_pin(options):
-    model = nn.Sequential(stateless(lambda x: shear(x.cumsum(0), 2.0)), nn.ReLU()).eval()
+    model = nn.Sequential(stateless(lambda x: shear(x.lgamma(), 2.0)), nn.ReLU()).eval()
     code = "E202" if "strict" in options else "E203"
     failure = failure_of(code, npucc.compile, model, (randn(3),), **options)
-    assert [name for each in failure.diagnostics for name in each.nodes] == ["cumsum_0", "shear_0"]
+    assert [name for each in failure.diagnostics for name in each.nodes] == ["lgamma_0", "shear_0"]

@@ -12,6 +12,7 @@ from support import (
     codes,
     compile_exact,
     failure_of,
+    host_operators,
     on_host,
     operators,
     stateless,
@@ -121,3 +122,62 @@ def test_a_write_through_numpy_is_refused():
         return y
 
     assert "read-only" in str(failure_of("E101", compile_exact, stateless(forward), randn(2)))
+
+
+def test_a_list_that_is_only_searched_pins_only_what_was_sought():
+    def forward(x, ids):
+        tokens = ids.tolist()
+        start = tokens.index(7, 1) if 7 in tokens else len(tokens)
+        return x[start:] * tokens.count(9) + ids[start:]
+
+    model = stateless(forward)
+    artifact = compile_exact(model, randn(4), tensor([1, 7, 9, 2]))
+    assert_matches(artifact, model, randn(4), tensor([5, 7, 9, 3]))
+    failure_of("E502", artifact, randn(4), tensor([1, 2, 9, 7]))
+    failure_of("E502", artifact, randn(4), tensor([9, 7, 9, 2]))
+
+
+def searched_then_summed(ids):
+    tokens = ids.tolist()
+    return tokens.index(7) + sum(tokens)
+
+
+def searched_then_captured(ids):
+    tokens = ids.tolist()
+    return tokens.index(7) + (lambda: tokens[0])()
+
+
+def searched_then_typed(ids):
+    tokens = ids.tolist()
+    return tokens.index(7) + (type(tokens) is list)
+
+
+@pytest.mark.parametrize(
+    "read", [searched_then_summed, searched_then_captured, searched_then_typed]
+)
+def test_a_list_with_any_other_use_is_real_and_pinned(read):
+    model = stateless(lambda x, ids: x * read(ids))
+    artifact = compile_exact(model, randn(2), tensor([1, 7]))
+    assert_matches(artifact, model, randn(2), tensor([1, 7]))
+    failure_of("E502", artifact, randn(2), tensor([2, 7]))
+
+
+def test_rows_are_read_and_written_through_a_mask_of_several_axes():
+    def forward(x, mask, rows):
+        x = x.clone()
+        x[:, mask, :] = x[:, mask, :] + rows
+        return x
+
+    model, mask = stateless(forward), tensor([[True, False], [True, True]])
+    artifact = compile_exact(model, randn(2, 2, 2, 5), mask, randn(3, 5))
+    assert host_operators(artifact) == {"aten::nonzero"}
+    assert_matches(artifact, model, randn(2, 2, 2, 5), mask.T.flip(1), randn(3, 5))
+
+
+def test_one_row_is_written_through_a_mask_however_many_it_selects():
+    def forward(x, mask, row):
+        return x.index_put((mask,), row)
+
+    model = stateless(forward)
+    artifact = compile_exact(model, randn(3, 2), tensor([True, False, False]), randn(1, 2))
+    assert_matches(artifact, model, randn(3, 2), tensor([True, False, True]), randn(1, 2))

@@ -1,5 +1,7 @@
 """In-place operators, views, and state."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -154,3 +156,12 @@ def test_later_changes_to_the_model_leave_the_artifact_alone():
     artifact, expected = compile_exact(model, x), model(x)
     nn.init.zeros_(model.weight)
     torch.testing.assert_close(artifact(x), expected)
+
+
+def test_a_deep_copy_is_a_tensor_of_its_own():
+    def forward(x):
+        y = x + 1
+        kept = copy.deepcopy({"y": y})
+        return y.mul_(2), kept["y"]
+
+    assert check(forward, randn(3)) == {"add": 1, "mul": 1}

@@ -30,8 +30,8 @@ mish normalize pad pixel_shuffle pixel_unshuffle prelu relu relu6 rms_norm
 scaled_dot_product_attention selu silu softplus threshold unfold"""
 PLAIN = """__getitem__ abs add addcdiv addcmul addmm addmv all amax amin any as_strided baddbmm
 bitwise_and bitwise_not bitwise_or bitwise_xor bmm cat ceil chunk clamp clamp_max clamp_min
-constant_pad_nd cos diagonal div dot double einsum eq erf exp expand fill flip floor full_like
-gather
+constant_pad_nd cos diagonal div dot double einsum eq erf exp expand expm1 fill flip floor
+full_like gather
 ge gt index_copy index_fill index_put index_select isinf isnan le lerp linalg.vector_norm log log1p
 log_softmax logical_and logical_not logical_or logical_xor logsumexp long lt masked_fill
 masked_scatter matmul max maximum mean min minimum mm mul mv nan_to_num ne neg new_ones permute pow

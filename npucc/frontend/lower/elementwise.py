@@ -133,6 +133,14 @@ def log1p(b: Lowerer, x: Value) -> Value:
     return b.promoted(b(ops.Where(), b.with_scalar(ops.Compare("eq"), kept, 0), x, corrected))
 
 
+@lowers("expm1")
+def expm1(b: Lowerer, x: Value) -> Value:
+    # tanh(x / 2) * (exp(x) + 1) subtracts nothing, so it is as precise near zero.
+    x = b.widened(b.promoted(x))
+    squashed = b(ops.Tanh(), b.with_scalar(ops.Mul(), x, 0.5))
+    return b.promoted(b(ops.Mul(), squashed, b.with_scalar(ops.Add(), b(ops.Exp(), x), 1)))
+
+
 @lowers("logical_not bitwise_not")
 def logical_not(b: Lowerer, x: Value) -> Value:
     if b.result.dtype is not DType.BOOL:

@@ -103,6 +103,8 @@ def lower(b: Lowerer, operator: OpOverload, given: dict[str, Any]) -> Sequence[V
     types = [leaf.type for leaf in tree_leaves(given) if isinstance(leaf, Value)]
     if not lowering.takes_complex and any(t.dtype.is_complex for t in (*types, *b.result_types)):
         raise Unsupported("its numbers are complex")
+    if any(t.dtype.is_float8 for t in (*types, *b.result_types)):
+        raise Unsupported("its numbers are 8-bit floats")
     arguments = {}
     for position, parameter in enumerate(operator._schema.arguments):
         name = "x" if position == 0 and "x" in lowering.consumed else parameter.name
