@@ -79,7 +79,7 @@ def compile(
     """Compile `model` for inputs like `args` and `kwargs`. The model is left as it was.
 
     `model` may also be any SOURCE that the command line takes. Each flag of `npucc compile` is a
-    keyword: `quant`, `allocator`, `pin`, `core_mode`, `strict` and so on. A calibration sample is
+    keyword: `quant`, `allocator`, `pin`, `chips`, `max_segments` and so on. A calibration sample is
     a tuple of arguments or a dict of keyword arguments. Raises `NpuccError` if it can't be done.
     """
     checked, chip = Options.of(**options), load_target(os.fspath(target))

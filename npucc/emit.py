@@ -15,6 +15,7 @@ from npucc.artifact.manifest import (
     Manifest,
     NpuConstant,
     Stored,
+    StoredArena,
     StoredSegment,
     npu_constant_key,
     operand_role,
@@ -64,6 +65,7 @@ def emit(
                 }
             ),
             segments=_segments(coloring),
+            arenas=_arenas(coloring.in_own_types() if options.scheme == "none" else coloring),
             encodings=dict(encodings),
             constants={
                 value.name: _store(writer, evaluate(value))
@@ -99,11 +101,24 @@ def _segments(coloring: Coloring) -> list[StoredSegment]:
         StoredSegment(
             device=device_name(segment.device),
             nodes=[coloring.nodes[task].name for task in segment.tasks],
-            uploads=[coloring.values[flow].name for flow in segment.uploads],
-            downloads=[coloring.values[flow].name for flow in segment.downloads],
+            uploads=[coloring.values[flow].name for flow, _ in segment.uploads],
+            downloads=[coloring.values[flow].name for flow, _ in segment.downloads],
         )
         for segment in coloring.plan.segments
     ]
+
+
+def _arenas(coloring: Coloring) -> dict[str, StoredArena]:
+    return {
+        device_name(chip): StoredArena(
+            nbytes=memory.arena_bytes,
+            slots={
+                coloring.values[flow].name: (offset, coloring.problem.flows[flow].nbytes)
+                for flow, offset in memory.offsets.items()
+            },
+        )
+        for chip, memory in coloring.plan.memory.items()
+    }
 
 
 def _store(writer: ArtifactWriter, tensor: Tensor) -> Stored:

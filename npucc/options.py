@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from npucc.color.problem import HOST, device_name
-from npucc_ir.diagnostics import Code, did_you_mean, error
+from npucc_ir.diagnostics import Code, count, did_you_mean, error
 from npucc_targets.cost import CostModel, Precision
 from npucc_targets.schema import Target
 
@@ -27,9 +27,9 @@ class Pin(BaseModel):
     @classmethod
     def _known_device(cls, device: str) -> str:
         device = device.strip().lower()
-        if not re.fullmatch(r"host|npu(:0)?", device):
+        if not re.fullmatch(r"host|npu(:(0|[1-9][0-9]*))?", device):
             raise ValueError(
-                f"there is no device {device}; the devices are host and npu:0 (or npu)"
+                f"there is no device {device}; the devices are host, npu:N, and npu for any chip"
             )
         return device
 
@@ -40,6 +40,17 @@ class Pin(BaseModel):
         return f"{self.selector}={self.device}"
 
 
+class Tie(BaseModel):
+    """All the nodes that the selectors match share one device."""
+
+    model_config = ConfigDict(frozen=True)
+
+    selectors: Annotated[tuple[str, ...], Field(min_length=1)]
+
+    def __str__(self) -> str:
+        return ",".join(self.selectors)
+
+
 class Options(BaseModel):
     """Everything that shapes an artifact, and is recorded in it. No paths belong here."""
 
@@ -48,6 +59,9 @@ class Options(BaseModel):
     quant: Scheme = "auto"
     allocator: Allocator = "optimal"
     pin: tuple[Pin, ...] = ()
+    tie: tuple[Tie, ...] = ()
+    chips: Annotated[int, Field(ge=1, le=64)] = 1
+    max_segments: Annotated[int, Field(ge=1)] | None = None
     core_mode: str | None = None
     strict: bool = False
     disable_fold: tuple[str, ...] = ()
@@ -71,6 +85,12 @@ class Options(BaseModel):
         return [
             _parse_pin(each) if isinstance(each, str) else each for each in cls._one_or_many(value)
         ]
+
+    @field_validator("tie", mode="before")
+    @classmethod
+    def _ties(cls, value: Any) -> Any:
+        ties = cls._one_or_many(value)
+        return [_parse_tie(each) for each in ties] if isinstance(ties, list | tuple) else ties
 
     @staticmethod
     def of(**given: Any) -> Options:
@@ -110,7 +130,20 @@ class Options(BaseModel):
                 f" {list(offered.activation_bits)}"
             )
             raise error(Code.BAD_OPTION, f"{target.name} can't run {self.scheme}", help=help)
+        if target.max_chips and self.chips > target.max_chips.value:
+            most = count(int(target.max_chips.value), "chip")
+            raise error(Code.BAD_OPTION, f"{target.name} has {most}, not {self.chips}")
+        for pin in self.pin:
+            if not any(pin.allows(device) for device in range(1 + self.chips)):
+                message = f"--pin {pin} names a chip that isn't there with --chips {self.chips}"
+                raise error(Code.BAD_OPTION, message, help="chips are numbered from npu:0")
         return CostModel(target, mode)
+
+
+def _parse_tie(tie: Any) -> Any:
+    if isinstance(tie, str):  # a comma inside a pattern's brackets belongs to the pattern
+        tie = [part.strip() for part in re.split(r",(?![^{\[]*[}\]])", tie)]
+    return {"selectors": tie} if isinstance(tie, list | tuple) else tie
 
 
 def _parse_pin(text: str) -> dict[str, str]:

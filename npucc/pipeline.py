@@ -65,7 +65,8 @@ def run(job: Job) -> tuple[Report, ArtifactFile | None]:
         fold(program.graph, context, options.disable_fold, after_pass)
     with stage("color"):
         precisions = PrecisionPlan(options.precision)
-        coloring = color(program.graph, costs, options, precisions, has_host_kernel)
+        state = {program.graph.inputs[write.input] for write in program.signature.state}
+        coloring = color(program.graph, costs, options, precisions, has_host_kernel, state)
         report = build_report(coloring, costs, options, captured.warnings + context.warnings())
     if coloring.errors:
         raise NpuccError(*coloring.errors, report=report)

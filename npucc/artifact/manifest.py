@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict
 from npucc.artifact.signature import Signature
 from npucc.options import Options
 from npucc_ir.graph import Node
-from npucc_ir.ops import Unit
+from npucc_ir.ops import Cast, Unit
 from npucc_ir.types import DType
 from npucc_targets.schema import Target
 
@@ -54,6 +54,13 @@ class StoredSegment(BaseModel):
     downloads: list[str]
 
 
+class StoredArena(BaseModel):
+    """A chip's memory for state and activations. Values that are never alive together overlap."""
+
+    nbytes: int
+    slots: dict[str, tuple[int, int]]  # the offset and size in bytes, by value
+
+
 class Manifest(BaseModel):
     model_config = ConfigDict(ser_json_inf_nan="constants")
 
@@ -64,6 +71,7 @@ class Manifest(BaseModel):
     signature: Signature
     custom_ops: list[str]
     segments: list[StoredSegment]
+    arenas: dict[str, StoredArena]  # by device
     encodings: dict[str, Encoding]  # of the NPU's activations, by value
     constants: dict[str, Stored]  # in their own types, by value
     npu_constants: dict[str, NpuConstant]  # by `npu_constant_key`
@@ -81,6 +89,12 @@ def operand_role(node: Node, index: int) -> str | None:
         return "bias"
     is_immediate = operand.type.elements == 1 and node.op.unit is Unit.VECTOR
     return None if is_immediate else "table"
+
+
+def keeps_encoding(node: Node) -> bool:
+    """Whether its result is its first operand's codes, at most rearranged."""
+    is_float_cast = isinstance(node.op, Cast) and node.op.dtype.is_float
+    return (node.op.unit is Unit.MOVE or is_float_cast) and node.operands[0].dtype.is_float
 
 
 def npu_constant_key(node: Node, index: int) -> str:

@@ -30,7 +30,15 @@ AllocatorName = Annotated[
 ]
 Pins = Annotated[
     list[str] | None,
-    Option(metavar="SELECTOR=DEVICE", help="Put a node, op kind or module on host or npu."),
+    Option(metavar="SELECTOR=DEVICE", help="Put a node, op kind or module on host, npu or npu:N."),
+]
+Ties = Annotated[
+    list[str] | None,
+    Option(metavar="SELECTOR[,SELECTOR...]", help="Keep these nodes together on one device."),
+]
+Chips = Annotated[int | None, Option(min=1, help="How many chips there are (default 1).")]
+MaxSegments = Annotated[
+    int | None, Option(min=1, help="At most this many NPU segments; 1 gives head, body and tail.")
 ]
 CoreMode = Annotated[
     str | None, Option(help="How the cores share work, such as single or global8.")

@@ -2,36 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 HOST = 0
-NPU = 1
+NPU = 1  # the first chip; chip n is device NPU + n
+UNLIMITED = 1 << 56  # bytes
 
 
 def device_name(device: int) -> str:
     return "host" if device == HOST else f"npu:{device - NPU}"
 
 
-@dataclass(frozen=True)
-class Task:
+class Task(NamedTuple):
     host_ns: int
     npu_ns: int
-    devices: tuple[int, ...]  # where it is legal and not pinned away from; never empty
+    devices: tuple[int, ...]  # where it is legal and not pinned away from, in ascending order
+    weights: tuple[int, ...] = ()  # indices into the problem's weights
 
     def cost_ns(self, device: int) -> int:
         return self.host_ns if device == HOST else self.npu_ns
 
 
-@dataclass(frozen=True)
-class Flow:
-    """A tensor. It crosses the link once if any consumer is on the other side from its producer."""
+class Flow(NamedTuple):
+    """A tensor. It leaves a chip at most once, and enters each chip that reads it once.
+
+    From chip to chip it goes through the host, and so crosses twice.
+    """
 
     producer: int | None  # None for an input, which starts on the host
-    consumers: tuple[int, ...]
+    consumers: tuple[int, ...]  # in ascending order
     is_output: bool  # it must end on the host
     transfer_ns: int
+    nbytes: int = 0  # of its slot on a chip
+    is_state: bool = False  # an input whose slot is never reused
+    host_type: str = ""
+    npu_type: str = ""
+
+
+class Holding(NamedTuple):
+    """A weight or a state. It stays on each chip that runs any of its users."""
+
+    nbytes: int
+    users: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -41,6 +56,17 @@ class Problem:
     tasks: Sequence[Task]  # in a topological order
     flows: Sequence[Flow]
     launch_ns: int
+    capacities: tuple[int, ...] = (UNLIMITED,)  # the bytes that are free on each chip
+    weights: Sequence[int] = ()  # the bytes of each
+    ties: Sequence[tuple[int, ...]] = ()  # the tasks of each must share a device
+    max_segments: int | None = None  # on all chips together
+
+    @property
+    def chips(self) -> range:
+        return range(NPU, NPU + len(self.capacities))
+
+    def capacity(self, chip: int) -> int:
+        return self.capacities[chip - NPU]
 
     @cached_property
     def predecessors(self) -> list[list[int]]:
@@ -51,19 +77,77 @@ class Problem:
                     before[consumer].append(flow.producer)
         return before
 
+    @cached_property
+    def touched(self) -> list[list[int]]:
+        """For each task, the flows that it reads or writes."""
+        flows: list[list[int]] = [[] for _ in self.tasks]
+        for index, flow in enumerate(self.flows):
+            if flow.producer is not None:
+                flows[flow.producer].append(index)
+            for consumer in flow.consumers:
+                flows[consumer].append(index)
+        return flows
 
-@dataclass(frozen=True)
-class Segment:
+    @cached_property
+    def holdings(self) -> list[Holding]:
+        users: list[list[int]] = [[] for _ in self.weights]
+        for index, task in enumerate(self.tasks):
+            for weight in task.weights:
+                users[weight].append(index)
+        weights = (Holding(n, tuple(tasks)) for n, tasks in zip(self.weights, users, strict=True))
+        states = (Holding(flow.nbytes, flow.consumers) for flow in self.flows if flow.is_state)
+        return [each for each in (*weights, *states) if each.nbytes and each.users]
+
+    @cached_property
+    def working_bytes(self) -> list[int]:
+        """For each task, the activations that a chip must hold at once to run it."""
+        sizes = [0 if flow.is_state else flow.nbytes for flow in self.flows]
+        return [sum(sizes[flow] for flow in flows) for flows in self.touched]
+
+
+class Transfer(NamedTuple):
+    flow: int
+    type: str  # what the host converts it to
+
+
+class Segment(NamedTuple):
     """Tasks that run in one go on one device, with the flows that it sends and receives."""
 
     device: int
     tasks: tuple[int, ...]
-    uploads: tuple[int, ...] = ()  # from the host, before it runs
-    downloads: tuple[int, ...] = ()  # to the host, after it has run
+    uploads: tuple[Transfer, ...] = ()  # from the host, before it runs
+    downloads: tuple[Transfer, ...] = ()  # to the host, after it has run
+
+
+class ChipMemory(NamedTuple):
+    """A chip holds its weights, and one arena: the state, then activations whose slots recur."""
+
+    weight_bytes: int
+    state_bytes: int
+    activation_bytes: int
+    peak_live_bytes: int  # of the activations; no layout of them is smaller
+    offsets: Mapping[int, int]  # in the arena, by flow
+
+    @property
+    def arena_bytes(self) -> int:
+        return self.state_bytes + self.activation_bytes
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weight_bytes + self.arena_bytes
 
 
 @dataclass(frozen=True)
-class Plan:
+class Schedule:
     devices: Sequence[int]  # for each task
     segments: Sequence[Segment]
     cost_ns: int
+
+    @property
+    def launches(self) -> int:
+        return sum(segment.device != HOST for segment in self.segments)
+
+
+@dataclass(frozen=True)
+class Plan(Schedule):
+    memory: Mapping[int, ChipMemory]  # of each chip that runs anything

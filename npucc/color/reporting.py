@@ -84,7 +84,7 @@ def _nodes(coloring: Coloring, options: Options) -> list[NodeReport]:
 
 def _segment(coloring: Coloring, segment: Segment, reports: list[NodeReport]) -> SegmentReport:
     nodes = [reports[task] for task in segment.tasks]
-    flows = [coloring.problem.flows[index] for index in segment.uploads + segment.downloads]
+    flows = [coloring.problem.flows[index] for index, _ in segment.uploads + segment.downloads]
     return SegmentReport(
         device=device_name(segment.device),
         nodes=len(nodes),

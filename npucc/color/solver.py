@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from npucc.color.cut import critical_chain, minimum_cut
 from npucc.color.exact import solve_exactly
-from npucc.color.problem import Plan, Problem
+from npucc.color.problem import Problem, Schedule
 from npucc.color.schedule import schedule
 
 _CUT_ROUNDS = 4
@@ -18,8 +18,8 @@ _MAX_EXACT_TASKS = 5000
 
 @dataclass(frozen=True)
 class Solution:
-    best: Plan
-    greedy: Plan  # every task on the NPU if it may be
+    best: Schedule
+    greedy: Schedule  # every task on the NPU if it may be
     lower_bound_ns: int
 
 
@@ -41,5 +41,5 @@ def solve(problem: Problem) -> Solution:
     return Solution(best, greedy, bound)
 
 
-def _cost(plan: Plan) -> int:
+def _cost(plan: Schedule) -> int:
     return plan.cost_ns

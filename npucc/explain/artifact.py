@@ -61,7 +61,8 @@ def _paths(structure: Structure, path: str) -> Iterator[tuple[str, int]]:
 def inspection_view(found: Inspection) -> RenderableType:
     made_by = ", ".join(f"{name} {version}" for name, version in found.versions.items())
     options = found.options.model_dump(exclude_defaults=True) | {
-        "pin": [str(pin) for pin in found.options.pin]
+        "pin": [str(pin) for pin in found.options.pin],
+        "tie": [str(tie) for tie in found.options.tie],
     }
     rows = [
         (

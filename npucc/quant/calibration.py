@@ -7,11 +7,11 @@ from functools import cache
 
 from torch import Tensor
 
-from npucc.artifact.manifest import Encoding
+from npucc.artifact.manifest import Encoding, keeps_encoding
 from npucc.artifact.signature import Signature
 from npucc.quant.observer import MinMaxObserver
 from npucc.runtime.constants import evaluate
-from npucc.runtime.devices import Device, keeps_encoding
+from npucc.runtime.devices import Device
 from npucc.runtime.executor import Executor, Step
 from npucc_ir import ops
 from npucc_ir.diagnostics import Code, NpuccError, error

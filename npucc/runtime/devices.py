@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from npucc.artifact.manifest import Encoding
+from npucc.artifact.manifest import Encoding, keeps_encoding
+from npucc.runtime.arena import Arena
 from npucc.runtime.integer_kernels import run_matrix_op
 from npucc.runtime.kernels import run_kernel
 from npucc.runtime.kernels.host import GuardError
@@ -19,14 +20,14 @@ from npucc_ir.graph import Node, Value, ancestors
 
 
 class Device:
-    """Computes in the graph's own types: the host, and the NPU when nothing is quantized."""
+    """Computes in the graph's own types, and keeps tensors wherever torch puts them: the host."""
 
     def __init__(self, constant: Callable[[Node, int], Any]) -> None:
         self._constant = constant
         self.memory: dict[Value, Any] = {}
 
     def store(self, value: Value, tensor: Tensor) -> None:
-        self.memory[value] = tensor
+        self._keep(value, tensor)
 
     def fetch(self, value: Value) -> Tensor:
         tensor: Tensor = self.memory[value]
@@ -44,19 +45,43 @@ class Device:
         except Exception as failure:
             message = f"{node.op.label} failed on these inputs with {describe(failure)}"
             raise error(Code.KERNEL_FAILED, message, places=[Place.of(node)]) from failure
-        self.memory.update(zip(node.results, results, strict=True))
+        for value, result in zip(node.results, results, strict=True):
+            self._keep(value, result)
+
+    def _keep(self, value: Value, held: Any) -> None:
+        self.memory[value] = held
 
     def _compute(self, node: Node, operands: Sequence[Any]) -> Sequence[Any]:
         return run_kernel(node.op, operands)
 
 
-class IntegerNpu(Device):
+class Npu(Device):
+    """Keeps its tensors in an arena. As it is, it is the chip of an artifact left unquantized."""
+
+    def __init__(self, constant: Callable[[Node, int], Any], arena: Arena) -> None:
+        super().__init__(constant)
+        self._arena = arena
+
+    def fetch(self, value: Value) -> Tensor:
+        held = self.memory[value]
+        if isinstance(held, Quantized):
+            return held.real().to(TORCH_DTYPES[value.dtype])
+        return super().fetch(value).clone()  # its slot will be reused
+
+    def _keep(self, value: Value, held: Quantized | Tensor) -> None:
+        if isinstance(held, Quantized):
+            self.memory[value] = held._replace(codes=self._arena.put(value.name, held.codes))
+        else:
+            self.memory[value] = self._arena.put(value.name, held)
+
+
+class IntegerNpu(Npu):
     """Holds every float tensor as integer codes."""
 
     def __init__(
-        self, constant: Callable[[Node, int], Any], encodings: Mapping[str, Encoding]
+        self, constant: Callable[[Node, int], Any], arena: Arena, encodings: Mapping[str, Encoding]
     ) -> None:
-        super().__init__(constant)
+        super().__init__(constant, arena)
         self._encodings = encodings
 
     def store(self, value: Value, tensor: Tensor) -> None:
@@ -65,10 +90,7 @@ class IntegerNpu(Device):
             raise error(
                 Code.BAD_INPUT, message, help="check the inputs, or compile with --quant none"
             )
-        self.memory[value] = self._encoded(value, tensor)
-
-    def fetch(self, value: Value) -> Tensor:
-        return _real(self.memory[value]).to(TORCH_DTYPES[value.dtype])
+        self._keep(value, self._encoded(value, tensor))
 
     def _encoded(self, value: Value, tensor: Tensor) -> Quantized | Tensor:
         return quantize(tensor, self._encodings[value.name]) if value.dtype.is_float else tensor
@@ -87,12 +109,6 @@ class IntegerNpu(Device):
         else:
             results = run_kernel(op, [_real(operand) for operand in operands])
         return [self._encoded(*pair) for pair in zip(node.results, results, strict=True)]
-
-
-def keeps_encoding(node: Node) -> bool:
-    """Whether its result is its first operand's codes, at most rearranged."""
-    is_float_cast = isinstance(node.op, ops.Cast) and node.op.dtype.is_float
-    return (node.op.unit is ops.Unit.MOVE or is_float_cast) and node.operands[0].dtype.is_float
 
 
 def _real(held: Quantized | Tensor) -> Tensor:

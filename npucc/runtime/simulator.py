@@ -13,9 +13,10 @@ from torch import Tensor
 from npucc.artifact.container import ArtifactFile
 from npucc.artifact.manifest import Stored, npu_constant_key, operand_role
 from npucc.artifact.signature import name_arguments
+from npucc.runtime.arena import Arena
 from npucc.runtime.calls import finish_call, flat_inputs
 from npucc.runtime.constants import evaluate
-from npucc.runtime.devices import Device, IntegerNpu
+from npucc.runtime.devices import Device, IntegerNpu, Npu
 from npucc.runtime.executor import Executor, Step
 from npucc.runtime.kernels.host import has_host_kernel
 from npucc.runtime.quantized import Quantized, unpack_nibbles
@@ -48,11 +49,13 @@ class Simulator:
         nodes = {node.name: node for node in graph.nodes}
         values = {v.name: v for v in (*graph.inputs, *(r for n in graph.nodes for r in n.results))}
         devices = {"host": Device(self._plain_operand)}
-        for name in {segment.device for segment in manifest.segments} - {"host"}:
+        for name, plan in manifest.arenas.items():
             if manifest.options.scheme == "none":
-                devices[name] = Device(self._plain_operand)
+                devices[name] = Npu(self._plain_operand, Arena(plan))
             else:
-                devices[name] = IntegerNpu(cache(self._npu_operand), manifest.encodings)
+                devices[name] = IntegerNpu(
+                    cache(self._npu_operand), Arena(plan), manifest.encodings
+                )
         steps = [
             Step(
                 devices[segment.device],

@@ -43,6 +43,7 @@ class Host(Section):
 class Precisions(Fact):
     weight_bits: tuple[Literal[4, 8, 16], ...]
     activation_bits: tuple[Literal[8, 16], ...]
+    dynamic_activations: bool = False  # scales may be computed at run time, one a token
 
 
 class OpList(Fact):
@@ -65,6 +66,7 @@ class Refusal:
 class Target(Section):
     name: str
     description: str
+    max_chips: Rate | None = None  # that one host can drive; any number if unset
     npu: Npu
     core_modes: dict[str, CoreMode]  # the first is the default
     link: Link
