@@ -51,7 +51,7 @@ _NEEDS: dict[str, dict[str, Any]] = {
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dots1": {"n_shared_experts": 1, "n_routed_experts": 8, "num_experts_per_tok": 2},
     "jamba": {"attn_layer_offset": 1, "attn_layer_period": 2},
-    "mamba2": {"num_heads": 16, "chunk_size": 8},
+    "mamba2": {"hidden_size": 256, "num_heads": 8, "chunk_size": 8},
     "efficientnet": {"image_size": 96, "depth_coefficient": 0.5},
     "esm": {"vocab_size": _VOCABULARY, "pad_token_id": 1, "mask_token_id": 2},
     "granitemoehybrid": {
@@ -69,7 +69,8 @@ _NEEDS: dict[str, dict[str, Any]] = {
     "xlstm": {"hidden_size": 512, "embedding_dim": 512},
     "xmod": {"default_language": "en_XX"},
     "zamba": _HYBRID | {"attention_hidden_size": 1856},
-    "zamba2": _HYBRID | {"hybrid_layer_ids": [1, 2], "hidden_size": 320, "chunk_size": 8},
+    "zamba2": _HYBRID
+    | {"hybrid_layer_ids": [1, 2], "attention_hidden_size": 640, "mamba_headdim": 80},
 }
 _WIDTH = "hidden_size d_model n_embd dim emb_dim embedding_size word_embed_proj_dim embed_dim"
 _HEADS = """num_attention_heads n_head n_heads num_heads encoder_attention_heads
@@ -94,7 +95,7 @@ def _shallow(fields: Fields, layers: int) -> None:
         elif name == "depths" and isinstance(value, list) and layers == 2:
             fields[name] = [min(blocks, layers) for blocks in value]
         elif name == "per_layer_config" and value and depth and depth > layers:
-            fields[name] = {layers - 1: next(iter(value.values()))}
+            fields[name] = {str(layers - 1): next(iter(value.values()))}
         elif "token_id" in name and type(value) is int and value >= _VOCABULARY:
             fields[name] = _VOCABULARY - 1 - value % 7
     _set(fields, _DEPTH, layers)

@@ -54,6 +54,7 @@ def attention(b: Rewriter, op: ops.Matmul, weights: Value, v: Value) -> Replacem
     if result.shape[:-2] != weights.shape[:-2]:
         raise Declined("the values have more batch axes than the scores")
     q, k_transposed = scores.value.producer.operands
+    q = b(ops.Mul(), q, scores.row_gain) if scores.row_gain else q
     stages = [scores.value.shape, *(step.shape for step in scores.masks), weights.shape]
     batch = max(stages, key=len)[:-2]
     dtype = max(q.dtype, v.dtype, key=lambda each: each.bits)

@@ -10,7 +10,14 @@ import torch
 
 from npucc.fold.driver import Declined, Rewriter
 from npucc.fold.masks import ABSORBING, MASKING, before_broadcast
-from npucc.fold.match import affine_step, before_float_casts, either_order, made_by, scalar
+from npucc.fold.match import (
+    affine_step,
+    before_float_casts,
+    commuted,
+    either_order,
+    made_by,
+    scalar,
+)
 from npucc.runtime.torch_types import TORCH_DTYPES
 from npucc_ir import ops
 from npucc_ir.builder import literal
@@ -39,6 +46,7 @@ class Scores:
     scale: float = 1
     softcap: float | None = None
     masks: list[_MaskStep] = field(default_factory=list)
+    row_gain: Value | None = None  # a factor for each head or query, which the queries can take
 
     def step_back(self) -> bool:
         value = self.value
@@ -46,6 +54,8 @@ class Scores:
             self.value = earlier
         elif (step := affine_step(value)) and not step.offset and step.factor > 0:
             self.value, self.scale = step.core, self.scale * step.factor
+        elif gained := _product_and_row_gain(value):
+            self.value, self.row_gain = gained
         elif self.softcap is not None:
             return False  # a mask under the cap would be capped too
         elif capped := made_by(value, ops.Tanh):
@@ -74,6 +84,14 @@ def before_cast_or_regrouping(value: Value) -> Value:
     if regrouped and regrouped.x.shape[-2:] == value.shape[-2:]:
         return regrouped.x
     return before_float_casts(value)
+
+
+def _product_and_row_gain(value: Value) -> tuple[Value, Value] | None:
+    for product, gain in commuted(value, ops.Mul):
+        is_by_row = gain.shape[-1:] in ((), (1,)) and gain.dtype is value.dtype
+        if is_by_row and product.type == value.type and made_by(product, ops.Matmul):
+            return product, gain
+    return None
 
 
 def _is_row_max(x: Value, subtracted: Value) -> bool:

@@ -48,6 +48,7 @@ def stabilized(q, k, v):
         lambda q, k, v: ((q @ k.mT * 0.3 / 2).tanh() * 2 + CAUSAL.log()).softmax(-1) @ v,
         lambda q, k, v: ((q @ k.mT + q[..., :1]) * 0.2).softmax(-1, dtype=torch.float32) @ v,
         lambda q, k, v: (q[0, 0] @ k[0, 0].T).softmax(1) @ v[0, 0],
+        lambda q, k, v: (q @ k.mT * v[:1, :, :1, :1].tanh()).softmax(-1) @ v,
         by_bmm,
         stabilized,
     ],
@@ -62,6 +63,7 @@ def test_hand_written_attention_is_one_op(form):
     "form",
     [
         lambda q, k, v: (q @ k.mT).softmax(-2) @ v,
+        lambda q, k, v: (q @ k.mT * v[..., :1].mT.tanh()).softmax(-1) @ v,
         lambda q, k, v: (q @ k.mT).softmax(-1)[..., :5] @ v[:, :, :5],
         lambda q, k, v: (q @ k.mT).masked_fill(~CAUSAL, -2.0).softmax(-1) @ v,
         lambda q, k, v: ((weights := (q @ k.mT).softmax(-1)) @ v, weights),
