@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from npucc.artifact.container import ArtifactFile, replacing
-from npucc.options import Options
+from npucc.config import Config
 from npucc.plugins import Plugins, load_plugins
 from npucc.report import Report
 from npucc_ir.diagnostics import Code, error
@@ -66,55 +66,52 @@ def compile(
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
-    target: StrPath = "aries-rb",
-    calibration: Iterable[Any] | StrPath | None = None,
-    inputs: StrPath | None = None,
-    output: StrPath | None = None,
-    dry_run: bool = False,
-    dump_ir: StrPath | None = None,
-    plugin: Plugins = (),
+    config: StrPath | Mapping[str, Any] | None = None,
     progress: bool = False,
     **options: Any,
 ) -> Artifact:
     """Compile `model` for inputs like `args` and `kwargs`. The model is left as it was.
 
     `model` may also be any SOURCE that the command line takes. Each flag of `npucc compile` is a
-    keyword: `quant`, `allocator`, `pin`, `chips`, `max_segments` and so on. A calibration sample is
+    keyword: `target`, `quant`, `calibration`, `allocator`, `pin` and so on. A calibration sample is
     a tuple of arguments or a dict of keyword arguments. Raises `NpuccError` if it can't be done.
     """
-    checked, chip = Options.of(**options), load_target(os.fspath(target))
-    for path in (inputs, calibration):  # before the slow imports and the model's loading
+    return compile_with(Config.of(config, **options), model, args, kwargs, progress)
+
+
+def compile_with(
+    config: Config,
+    model: nn.Module | StrPath,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    progress: bool,
+) -> Artifact:
+    # Whatever can be refused is refused before the slow imports, and the model's loading.
+    target = load_target(config.target)
+    config.cost_model(target)
+    for path in (config.inputs, config.calibration if config.has_real_data else None):
         if isinstance(path, str | os.PathLike) and not Path(path).exists():
             raise error(
                 Code.UNREADABLE_FILE, f"can't read {os.fspath(path)}: No such file or folder"
             )
-    if output is not None and not dry_run and not Path(output).parent.is_dir():
-        raise error(Code.WRITE_FAILED, f"can't write {os.fspath(output)}: its folder doesn't exist")
+    if config.output is not None and not config.dry_run and not config.output.parent.is_dir():
+        raise error(Code.WRITE_FAILED, f"can't write {config.output}: its folder doesn't exist")
 
     from npucc import pipeline
+    from npucc.fold.passes import check_fold_names
     from npucc.frontend.sources import resolve
     from npucc.progress import Progress
-    from npucc.quant.files import read_samples
+    from npucc.quant.limits import require_device
 
-    load_plugins(plugin)
+    check_fold_names(config.disable_fold)
+    require_device(config.device)
+    load_plugins(config.plugin)
     shown = Progress(progress)
     with shown.stage("load"):
-        loaded = resolve(model, args, kwargs, _path(inputs), with_weights=not dry_run)
-    if isinstance(calibration, str | os.PathLike):
-        calibration = read_samples(Path(calibration), loaded.encode_image)
-    job = pipeline.Job(
-        loaded.model,
-        loaded.args,
-        loaded.kwargs,
-        chip,
-        checked,
-        calibration,
-        dry_run,
-        _path(output),
-        _path(dump_ir),
-        shown,
-    )
-    return Artifact(*pipeline.run_on_cpu(job))
+        source = resolve(
+            model, args, kwargs, config.inputs, weights="none" if config.dry_run else "streamed"
+        )
+    return Artifact(*pipeline.run_on_cpu(pipeline.Job(source, target, config, shown)))
 
 
 def load(path: StrPath, *, plugin: Plugins = ()) -> Artifact:
@@ -126,7 +123,3 @@ def load(path: StrPath, *, plugin: Plugins = ()) -> Artifact:
 
         require_custom_ops(file)
     return Artifact(file.report, file)
-
-
-def _path(path: StrPath | None) -> Path | None:
-    return None if path is None else Path(path)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
 from typing import IO
 
@@ -11,29 +12,29 @@ from torch import Tensor
 
 from npucc.artifact.container import ArtifactWriter
 from npucc.artifact.manifest import (
-    Encoding,
     Manifest,
     NpuConstant,
     Stored,
     StoredArena,
     StoredSegment,
+    StoredWeight,
     npu_constant_key,
     operand_role,
+    table_key,
 )
 from npucc.color.coloring import Coloring
-from npucc.color.problem import HOST, device_name
+from npucc.color.problem import device_name
 from npucc.frontend.importer import Program
 from npucc.options import Options
 from npucc.progress import Progress
-from npucc.quant.calibration import mask_carriers
-from npucc.quant.constants import quantize_bias, quantize_table, quantize_weight
+from npucc.quant.in_integers import Quantization
 from npucc.report import Report
 from npucc.runtime.constants import evaluate
-from npucc.runtime.quantized import pack_nibbles
+from npucc.runtime.integer_weight import IntegerWeight
+from npucc.runtime.quantized import Quantized
 from npucc.runtime.torch_types import type_of
 from npucc_ir import ops
-from npucc_ir.diagnostics import Code, Place, error
-from npucc_ir.graph import Node, Value
+from npucc_ir.graph import Value
 from npucc_ir.text import is_printed_in_full, print_graph
 from npucc_targets.schema import Target
 
@@ -42,56 +43,62 @@ def emit(
     file: IO[bytes],
     program: Program,
     coloring: Coloring,
-    encodings: Mapping[str, Encoding],
+    quantization: Quantization | None,
     options: Options,
     target: Target,
     report: Report,
     progress: Progress,
 ) -> None:
     graph_text = print_graph(program.graph, data=False)  # this also names the constants
-    plain, quantized = _constants_by_form(program, coloring, options)
-    carriers = mask_carriers(program.graph)
+    tables = [node for node in coloring.nodes if quantization and node in quantization.tables]
+    plain, quantized = _constants_by_form(program, coloring, quantization)
+    opaque = (node.op for node in coloring.nodes if isinstance(node.op, ops.Opaque))
+    encodings = quantization.activations() if quantization else {}
     with ArtifactWriter(file) as writer:
+        stored = {
+            key: _store_quantized(writer, quantized[key]())
+            for key in progress.track(quantized, "write weights")
+        }
         manifest = Manifest(
             versions={name: version(name) for name in ("npucc", "torch")},
             options=options,
             target=target,
             signature=program.signature,
-            custom_ops=sorted(
-                {
-                    n.op.target
-                    for n in coloring.nodes
-                    if isinstance(n.op, ops.Opaque) and n.op.is_custom
-                }
-            ),
+            custom_ops=sorted({op.target for op in opaque if op.is_custom}),
             segments=_segments(coloring),
-            arenas=_arenas(coloring.in_own_types() if options.scheme == "none" else coloring),
-            encodings=dict(encodings),
+            arenas=_arenas(coloring if quantization else coloring.in_own_types()),
+            encodings={value.name: encoding for value, encoding in encodings.items()},
             constants={
                 value.name: _store(writer, evaluate(value))
                 for value in progress.track(plain, "write constants")
             },
             npu_constants={
-                key: _store_quantized(writer, *quantized[key], options, carriers)
-                for key in progress.track(quantized, "quantize weights")
+                key: each for key, each in stored.items() if isinstance(each, NpuConstant)
             },
+            weights={key: each for key, each in stored.items() if isinstance(each, StoredWeight)},
+            integer_tables=[node.name for node in tables],
             initial_state=[_store(writer, evaluate(value)) for value in program.initial_state],
         )
         writer.add_program(graph_text, manifest, report)
 
 
 def _constants_by_form(
-    program: Program, coloring: Coloring, options: Options
-) -> tuple[list[Value], dict[str, tuple[Node, int]]]:
-    """The constants to store as they are, and a use of each to store quantized."""
+    program: Program, coloring: Coloring, quantization: Quantization | None
+) -> tuple[list[Value], dict[str, Callable[[], IntegerWeight | Quantized]]]:
+    """The constants to store as they are, and what gives each one to store quantized."""
     plain = [value for value in program.graph.outputs if value.is_constant]
-    quantized = {}
-    for node, device in zip(coloring.nodes, coloring.plan.devices, strict=True):
-        is_integer = device != HOST and options.scheme != "none"
+    quantized: dict[str, Callable[[], IntegerWeight | Quantized]] = {}
+    for node in coloring.nodes:
         for index, value in enumerate(node.operands):
-            if value.is_constant and is_integer and operand_role(node, index):
-                quantized[npu_constant_key(node, index)] = node, index
-            elif value.is_constant:
+            if not value.is_constant:
+                continue
+            if quantization and node in quantization.npu_nodes and operand_role(node, index):
+                quantized[npu_constant_key(node, index)] = partial(
+                    quantization.calibration.npu_constant, node, index
+                )
+            elif quantization and node in quantization.tables and index == 0:
+                quantized[table_key(node)] = quantization.calibration.weights[value, 0].get
+            else:
                 plain.append(value)
     return [value for value in dict.fromkeys(plain) if not is_printed_in_full(value)], quantized
 
@@ -129,22 +136,11 @@ def _store(writer: ArtifactWriter, tensor: Tensor) -> Stored:
 
 
 def _store_quantized(
-    writer: ArtifactWriter, node: Node, index: int, options: Options, carriers: set[Value]
-) -> NpuConstant:
-    value = node.operands[index]
-    tensor = evaluate(value)
-    if operand_role(node, index) == "table":
-        held = quantize_table(tensor, value in carriers)
-    elif not all(extreme.isfinite() for extreme in (tensor.aminmax() if tensor.numel() else ())):
-        message = f"a weight of {node.name} holds NaN or infinity, which can't be quantized"
-        help = f"check the checkpoint, or keep it in float with --pin {node.name}=host"
-        raise error(Code.BAD_WEIGHT, message, places=[Place.of(node)], help=help)
-    elif index in node.op.weight_axes:
-        held = quantize_weight(tensor, node.op.weight_axes[index], options.precision.weight_bits)
-    else:
-        held = quantize_bias(tensor)
-    return NpuConstant(
-        codes=_store(writer, pack_nibbles(held.codes) if held.encoding.bits == 4 else held.codes),
-        encoding=held.encoding,
-        channel_scales=None if held.channel_scales is None else _store(writer, held.channel_scales),
-    )
+    writer: ArtifactWriter, held: IntegerWeight | Quantized
+) -> StoredWeight | NpuConstant:
+    if isinstance(held, Quantized):
+        return NpuConstant(codes=_store(writer, held.codes), encoding=held.encoding)
+    parts = {
+        k: _store(writer, v) if isinstance(v, Tensor) else v for k, v in held._asdict().items()
+    }
+    return StoredWeight.model_validate(parts)

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
 from npucc.color.problem import HOST, device_name
-from npucc_ir.diagnostics import Code, count, did_you_mean, error
-from npucc_targets.cost import CostModel, Precision
+from npucc.quantization_options import QuantizationOptions, Scheme, any_case, one_or_many
+from npucc_ir.diagnostics import Code, count, error
+from npucc_targets.cost import CostModel
 from npucc_targets.schema import Target
 
-Scheme = Literal["auto", "w8a8", "w8a16", "w4a8", "w4a16", "none"]
 Allocator = Literal["optimal", "greedy"]
 
 
@@ -51,70 +51,50 @@ class Tie(BaseModel):
         return ",".join(self.selectors)
 
 
-class Options(BaseModel):
+class Options(QuantizationOptions):
     """Everything that shapes an artifact, and is recorded in it. No paths belong here."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    quant: Scheme = "auto"
-    allocator: Allocator = "optimal"
+    allocator: Annotated[Allocator, BeforeValidator(any_case)] = "optimal"
     pin: tuple[Pin, ...] = ()
     tie: tuple[Tie, ...] = ()
     chips: Annotated[int, Field(ge=1, le=64)] = 1
     max_segments: Annotated[int, Field(ge=1)] | None = None
-    core_mode: str | None = None
+    core_mode: Annotated[str | None, BeforeValidator(any_case)] = None
     strict: bool = False
-    disable_fold: tuple[str, ...] = ()
+    disable_fold: Annotated[tuple[str, ...], BeforeValidator(one_or_many)] = ()
     drop_float_round_trips: bool = False
-
-    @field_validator("quant", "allocator", "core_mode", mode="before")
-    @classmethod
-    def _any_case(cls, value: Any) -> Any:
-        return value.strip().lower() if isinstance(value, str) else value
-
-    @field_validator("disable_fold", mode="before")
-    @classmethod
-    def _one_or_many(cls, value: Any) -> Any:
-        return (value,) if isinstance(value, str) else value
 
     @field_validator("pin", mode="before")
     @classmethod
     def _pins(cls, value: Any) -> Any:
         if isinstance(value, Mapping):
             return [{"selector": selector, "device": device} for selector, device in value.items()]
-        return [
-            _parse_pin(each) if isinstance(each, str) else each for each in cls._one_or_many(value)
-        ]
+        pins = one_or_many(value)
+        return (
+            [_parse_pin(p) if isinstance(p, str) else p for p in pins]
+            if isinstance(pins, Iterable)
+            else pins
+        )
 
     @field_validator("tie", mode="before")
     @classmethod
     def _ties(cls, value: Any) -> Any:
-        ties = cls._one_or_many(value)
+        ties = one_or_many(value)
         return [_parse_tie(each) for each in ties] if isinstance(ties, list | tuple) else ties
 
-    @staticmethod
-    def of(**given: Any) -> Options:
-        """Options from a user, with a diagnosed error for a bad one."""
-        for name in given.keys() - Options.model_fields.keys():
-            help = did_you_mean(name, Options.model_fields)
-            raise error(Code.BAD_OPTION, f"there is no option {name}", help=help)
-        try:
-            return Options(**{name: value for name, value in given.items() if value is not None})
-        except ValidationError as failure:
-            fault = failure.errors()[0]
-            name, problem = str(fault["loc"][0]), fault["msg"].removeprefix("Value error, ")
-            raise error(Code.BAD_OPTION, f"bad {name} {given[name]!r}: {problem}") from None
+    @property
+    def selectors(self) -> list[tuple[str, str]]:
+        """Each with the option that it belongs to."""
+        return [
+            *(("pin", pin.selector) for pin in self.pin),
+            *(("tie", selector) for tie in self.tie for selector in tie.selectors),
+            *(("ignore", selector) for selector in self.ignore),
+            *(("override", override.select) for override in self.override),
+        ]
 
     @property
     def scheme(self) -> Scheme:
-        """What `quant` comes to."""
-        return "w8a16" if self.quant == "auto" else self.quant
-
-    @property
-    def precision(self) -> Precision:
-        """What the graph is colored for; `none` colors as `w8a16` does."""
-        bits = "w8a16" if self.scheme == "none" else self.scheme
-        return Precision(*map(int, bits[1:].split("a")))
+        return self.quant
 
     def cost_model(self, target: Target) -> CostModel:
         """The costs on `target`, which must offer what these options ask for."""
@@ -129,7 +109,17 @@ class Options(BaseModel):
                 f"its weights have {list(offered.weight_bits)} bits, its activations"
                 f" {list(offered.activation_bits)}"
             )
-            raise error(Code.BAD_OPTION, f"{target.name} can't run {self.scheme}", help=help)
+            raise error(Code.BAD_OPTION, f"{target.name} can't run {self.quant}", help=help)
+        for each in self.override:
+            if not (
+                {each.weight_bits} <= {None, *offered.weight_bits}
+                and {each.activation_bits} <= {None, *offered.activation_bits}
+            ):
+                raise error(Code.BAD_OPTION, f"{target.name} can't run the override of {each}")
+        if self.dynamic_activations and not offered.dynamic_activations:
+            raise error(
+                Code.BAD_OPTION, f"{target.name} has no dynamic activations: its scales are fixed"
+            )
         if target.max_chips and self.chips > target.max_chips.value:
             most = count(int(target.max_chips.value), "chip")
             raise error(Code.BAD_OPTION, f"{target.name} has {most}, not {self.chips}")

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from npucc.artifact.manifest import keeps_encoding
+from npucc_ir import ops
 from npucc_ir.graph import Node, Value
-from npucc_ir.ops import Unit
 from npucc_targets.cost import Precision
 
 
@@ -23,14 +25,37 @@ class PrecisionPlan:
         return self.activation_bits.get(value, self.default.activation_bits)
 
     def of(self, node: Node) -> Precision:
-        """What `node` computes in. A matrix op's result may be wider than its products' factors."""
-        results = () if node.op.unit is Unit.MATRIX else node.results
-        widths = (
-            self.bits(value)
-            for value in (*node.operands, *results)
-            if value.dtype.is_float and not value.is_constant
-        )
+        """What `node` computes in."""
         return Precision(
             self.weight_bits.get(node, self.default.weight_bits),
-            max(widths, default=self.default.activation_bits),
+            max(map(self.bits, computed_with(node)), default=self.default.activation_bits),
         )
+
+
+def computed_with(node: Node) -> list[Value]:
+    """The activations whose width sets its speed. A matrix op's sums are wide in any case."""
+    results = () if node.op.unit is ops.Unit.MATRIX else node.results
+    return [v for v in (*node.operands, *results) if v.dtype.is_float and not v.is_constant]
+
+
+def encoding_leaders(nodes: Iterable[Node]) -> dict[Value, Value]:
+    """For each float activation of `nodes`, the one whose range and bits it has."""
+    leaders: dict[Value, Value] = {}
+    for node in nodes:
+        for value in (*node.operands, *node.results):
+            if value.dtype.is_float and not value.is_constant:
+                leaders.setdefault(value, value)
+        if node.operands and (first := node.operands[0]) in leaders:
+            if keeps_encoding(node):
+                leaders[node.result] = leaders[first]
+            elif (
+                isinstance(node.op, ops.Relu | ops.Clip)
+                and first.has_one_user
+                and leaders[first] is first
+            ):
+                # What is cut off needs no codes, and the rest is rounded only once.
+                is_cut_already = first.producer and isinstance(
+                    first.producer.op, ops.Relu | ops.Clip
+                )
+                leaders[first] = first if is_cut_already else node.result
+    return leaders

@@ -25,5 +25,5 @@ class Progress:
         if self.shown:
             print(f"{name:>10}  {time.perf_counter() - start:5.1f} s", file=sys.stderr, flush=True)
 
-    def track(self, items: Iterable[T], name: str) -> Iterable[T]:
-        return tqdm(items, desc=name, leave=False, disable=None) if self.shown else items
+    def track(self, items: Iterable[T], name: str, total: int | None = None) -> Iterable[T]:
+        return tqdm(items, name, total, leave=False, disable=None) if self.shown and name else items

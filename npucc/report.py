@@ -70,6 +70,26 @@ class Summary(BaseModel):
     lower_bound_us: float
 
 
+class SelectorMatch(BaseModel):
+    option: str
+    selector: str
+    nodes: int
+
+
+class QuantizationReport(BaseModel):
+    """What took effect."""
+
+    samples: int
+    observer: str
+    smoothed_regions: int
+    weights: dict[str, int]  # how many were rounded by each method
+    corrected_biases: int
+    activations: dict[str, int]  # how many have each kind of encoding
+    # The outputs' relative RMS error, simulated on some of the samples; None if it couldn't run.
+    error: float | None
+    checked_samples: int
+
+
 class Report(BaseModel):
     target: str
     core_mode: str
@@ -80,3 +100,5 @@ class Report(BaseModel):
     segments: list[SegmentReport]
     nodes: list[NodeReport]
     diagnostics: list[Diagnostic]
+    selectors: list[SelectorMatch] = []
+    quantization: QuantizationReport | None = None  # None in a dry run, or if nothing is quantized

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from npucc.report import SelectorMatch
 from npucc_ir.diagnostics import Code, did_you_mean, error
 from npucc_ir.graph import Node
 
@@ -22,6 +23,15 @@ class Names(NamedTuple):
 def select(nodes: Sequence[Node], selector: str) -> list[Node]:
     names = [Names(n.name, n.op.label, [site.module for site in n.origin.sites()]) for n in nodes]
     return [nodes[index] for index in select_indices(names, selector)]
+
+
+def match_counts(
+    nodes: Sequence[Node], selectors: Iterable[tuple[str, str]]
+) -> list[SelectorMatch]:
+    return [
+        SelectorMatch(option=option, selector=s, nodes=len(select(nodes, s)))
+        for option, s in selectors
+    ]
 
 
 def select_indices(candidates: Sequence[Names], selector: str) -> list[int]:

@@ -41,7 +41,9 @@ class Code(StrEnum):
 
     BAD_CALIBRATION = "E301"
     BAD_WEIGHT = "E302"
+    NO_RESOURCES = "E303"
     NO_CALIBRATION = "W301"
+    WRECKED = "W302"
 
     BAD_ARTIFACT = "E401"
     WRITE_FAILED = "E402"

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict
 from npucc.artifact.signature import Signature
 from npucc.options import Options
 from npucc_ir.graph import Node
-from npucc_ir.ops import Cast, Unit
+from npucc_ir.ops import Cast, MaxPool, Op, Unit
 from npucc_ir.types import DType
 from npucc_targets.schema import Target
 
@@ -29,6 +29,7 @@ class Encoding(BaseModel):
     zero_point: int = 0
     below: float | None = None
     above: float | None = None
+    per_token: bool = False  # each row gets a scale of its own at run time, and has no zero point
 
 
 class Stored(BaseModel):
@@ -40,11 +41,26 @@ class Stored(BaseModel):
 
 
 class NpuConstant(BaseModel):
-    """A constant as the NPU holds it. 4-bit codes are packed two to a byte, the first low."""
+    """A bias or a table as the NPU holds it."""
 
     codes: Stored
     encoding: Encoding
-    channel_scales: Stored | None = None  # a weight's, in place of the encoding's one scale
+
+
+class StoredWeight(BaseModel):
+    """`(code - zero) * step * scale`, in a matrix with a row for each output channel.
+
+    4-bit codes and zeros are packed two to a byte, the first low, and each row starts on a byte.
+    """
+
+    codes: Stored
+    bits: int
+    columns: int
+    scales: Stored  # one a row
+    group_size: int = 0
+    steps: Stored | None = None  # one a group; 1 if there are none
+    zeros: Stored | None = None
+    groups: Stored | None = None  # each column's group, where they are not runs of `group_size`
 
 
 class StoredSegment(BaseModel):
@@ -75,6 +91,8 @@ class Manifest(BaseModel):
     encodings: dict[str, Encoding]  # of the NPU's activations, by value
     constants: dict[str, Stored]  # in their own types, by value
     npu_constants: dict[str, NpuConstant]  # by `npu_constant_key`
+    weights: dict[str, StoredWeight]  # by `npu_constant_key`
+    integer_tables: list[str]  # the embeddings on the host whose tables are among the weights
     initial_state: list[Stored]
 
 
@@ -91,10 +109,24 @@ def operand_role(node: Node, index: int) -> str | None:
     return None if is_immediate else "table"
 
 
+def hands_codes_on(op: Op) -> bool:
+    """Whether its result is made of its first operand's codes."""
+    is_float_cast = isinstance(op, Cast) and op.dtype.is_float
+    return op.unit is Unit.MOVE or is_float_cast or isinstance(op, MaxPool)
+
+
 def keeps_encoding(node: Node) -> bool:
-    """Whether its result is its first operand's codes, at most rearranged."""
-    is_float_cast = isinstance(node.op, Cast) and node.op.dtype.is_float
-    return (node.op.unit is Unit.MOVE or is_float_cast) and node.operands[0].dtype.is_float
+    """Whether its result has the encoding of the activation that is its first operand."""
+    return (
+        hands_codes_on(node.op)
+        and node.operands[0].dtype.is_float
+        and not node.operands[0].is_constant
+    )
+
+
+def table_key(node: Node) -> str:
+    """An embedding's table is stored as a head that is tied to it would store it."""
+    return f"{node.operands[0].name}:weight0"
 
 
 def npu_constant_key(node: Node, index: int) -> str:

@@ -9,11 +9,13 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-import npucc
+from npucc.api import compile_with
 from npucc.artifact.container import ArtifactFile
 from npucc.cli import flags
 from npucc.cli.output import show, show_diagnostics, show_json
+from npucc.config import Config
 from npucc.explain import coloring
+from npucc.explain.quantization import quantization_lines
 from npucc.explain.tables import text
 from npucc.report import Report
 from npucc.units import size
@@ -27,22 +29,36 @@ def compile_command(
         Path | None, Option("--output", "-o", help="Where to write (default: named after SOURCE).")
     ] = None,
     inputs: flags.Inputs = None,
-    calibration: Annotated[
-        Path | None, Option(help="A folder of images or tensor files, or one such file.")
-    ] = None,
+    config: flags.ConfigFile = None,
+    calibration: flags.Calibration = None,
     quant: flags.Quant = None,
+    preset: flags.PresetName = None,
+    error_budget: flags.ErrorBudget = None,
+    ignore: flags.Ignores = None,
+    override: flags.Overrides = None,
+    observer: flags.ObserverName = None,
+    percentile: flags.Percentile = None,
+    group_size: flags.GroupSize = None,
+    embedding_bits: flags.EmbeddingBits = None,
+    bias_correction: flags.BiasCorrection = None,
+    gptq: flags.Gptq = None,
+    smoothquant: flags.SmoothQuant = None,
+    smoothing_alpha: flags.SmoothingAlpha = None,
+    dynamic_activations: flags.DynamicActivations = None,
+    device: flags.Device = None,
+    memory_limit: flags.MemoryLimit = None,
     allocator: flags.AllocatorName = None,
     pin: flags.Pins = None,
     tie: flags.Ties = None,
     chips: flags.Chips = None,
     max_segments: flags.MaxSegments = None,
     core_mode: flags.CoreMode = None,
-    strict: flags.Strict = False,
+    strict: flags.Strict = None,
     dry_run: Annotated[
-        bool, Option("--dry-run", help="Stop after coloring; needs no weights.")
-    ] = False,
+        bool | None, Option("--dry-run", help="Stop after coloring; needs no weights.")
+    ] = None,
     disable_fold: flags.DisableFold = None,
-    drop_float_round_trips: flags.DropRoundTrips = False,
+    drop_float_round_trips: flags.DropRoundTrips = None,
     dump_ir: Annotated[
         Path | None, Option(metavar="DIR", help="Write the graph after each pass.")
     ] = None,
@@ -50,16 +66,21 @@ def compile_command(
     json: flags.Json = False,
 ) -> None:
     """Compile a model into an .nxq artifact, which runs on npucc's simulator."""
-    given = _given(locals(), "source", "json")
-    given["output"] = output = output or _default_output(source)
-    report = _report_of(source, given)
+    settings = Config.of(**_given(locals(), "source", "json"))
+    output = settings.output or _default_output(source)
+    report = _report_of(source, Config.of(settings, output=output))
     show_diagnostics(report.diagnostics)
     if json:
         show_json(report)
     else:
-        show(coloring.operator_summary(report), "", coloring.verdict(report))
+        show(
+            coloring.operator_summary(report),
+            "",
+            coloring.verdict(report),
+            quantization_lines(report),
+        )
     _exit_if_failed(report)
-    if not json and not dry_run:
+    if not json and not settings.dry_run:
         show(text(f"wrote {output} ({size(output.stat().st_size)}) for npucc's simulator"))
 
 
@@ -75,15 +96,18 @@ def explain_command(
     target: flags.Target = None,
     inputs: flags.Inputs = None,
     quant: flags.Quant = None,
+    config: flags.ConfigFile = None,
+    ignore: flags.Ignores = None,
+    override: flags.Overrides = None,
     allocator: flags.AllocatorName = None,
     pin: flags.Pins = None,
     tie: flags.Ties = None,
     chips: flags.Chips = None,
     max_segments: flags.MaxSegments = None,
     core_mode: flags.CoreMode = None,
-    strict: flags.Strict = False,
+    strict: flags.Strict = None,
     disable_fold: flags.DisableFold = None,
-    drop_float_round_trips: flags.DropRoundTrips = False,
+    drop_float_round_trips: flags.DropRoundTrips = None,
     plugin: flags.Plugins = None,
     json: flags.Json = False,
 ) -> None:
@@ -99,7 +123,7 @@ def explain_command(
             flag = f"--{unusable[0].replace('_', '-')}"
             raise typer.BadParameter(f"{flag} applies to a SOURCE; an artifact is already colored")
     else:
-        report = _report_of(subject, given | {"dry_run": True})
+        report = _report_of(subject, Config.of(**given, dry_run=True))
     show_diagnostics(report.diagnostics)
     nodes = None if node is None else coloring.selected(report, node)
     if json:
@@ -119,13 +143,17 @@ def explain_command(
 
 def _given(parameters: dict[str, Any], *own: str) -> dict[str, Any]:
     """The flags that were set, other than the command's `own`. Each is a keyword of `compile`."""
-    return {name: value for name, value in parameters.items() if value and name not in own}
+    return {
+        name: value
+        for name, value in parameters.items()
+        if value not in (None, []) and name not in own
+    }
 
 
-def _report_of(source: str, keywords: dict[str, Any]) -> Report:
+def _report_of(source: str, config: Config) -> Report:
     """A graph that can't be colored has a report too."""
     try:
-        return npucc.compile(source, progress=True, **keywords).report
+        return compile_with(config, source, (), None, progress=True).report
     except NpuccError as failure:
         if not isinstance(failure.report, Report):
             raise

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from npucc.options import Allocator, Scheme
+from npucc.options import Allocator
+from npucc.quantization_options import Observer, Preset, Scheme
 
 ArtifactPath = Annotated[Path, Argument(metavar="ARTIFACT", help="An .nxq file.")]
 Source = Annotated[
@@ -43,15 +44,75 @@ MaxSegments = Annotated[
 CoreMode = Annotated[
     str | None, Option(help="How the cores share work, such as single or global8.")
 ]
-Strict = Annotated[bool, Option("--strict", help="Fail if an operator can't run on the NPU.")]
+Strict = Annotated[
+    bool | None, Option("--strict", help="Fail if an operator can't run on the NPU.")
+]
 DisableFold = Annotated[list[str] | None, Option(metavar="NAME", help="Turn a fold off.")]
 DropRoundTrips = Annotated[
-    bool,
+    bool | None,
     Option(
         "--drop-float-round-trips", help="Drop casts such as f32 to f16 to f32, though they round."
     ),
 ]
 Plugins = Annotated[
     list[str] | None, Option(help="A Python file, module or library that defines custom operators.")
+]
+ConfigFile = Annotated[
+    Path | None, Option(help="Options in a TOML, YAML or JSON file; flags come first.")
+]
+
+
+def _quantizing(*names: str, **how: Any) -> Any:
+    return Option(*names, rich_help_panel="Quantization", case_sensitive=False, **how)
+
+
+Calibration = Annotated[
+    str | None,
+    _quantizing(
+        metavar="PATH",
+        help="Pictures, tensor files, a list of paths, text, JSON Lines, or `random`.",
+    ),
+]
+PresetName = Annotated[Preset | None, _quantizing(help="Defaults for a kind of model.")]
+ErrorBudget = Annotated[
+    float | None, _quantizing(help="The relative error that auto may add for speed (default 0.04).")
+]
+Ignores = Annotated[
+    list[str] | None,
+    _quantizing(metavar="SELECTOR", help="Keep these nodes in float, on the host."),
+]
+Overrides = Annotated[
+    list[str] | None,
+    _quantizing(metavar="SELECTOR=BITS", help="Give these nodes other bits, such as w8 or a16."),
+]
+ObserverName = Annotated[
+    Observer | None, _quantizing(help="How 8-bit ranges are clipped (default mse).")
+]
+Percentile = Annotated[float | None, _quantizing(help="For that observer (default 99.999).")]
+GroupSize = Annotated[
+    int | None, _quantizing(help="Of 4-bit weights (default 32); 0 is by channel.")
+]
+EmbeddingBits = Annotated[
+    str | None, _quantizing(metavar="8|4|float", help="Of embedding tables (default 8).")
+]
+BiasCorrection = Annotated[
+    bool | None, _quantizing(help="Undo the shift that rounding gives a channel's mean.")
+]
+Gptq = Annotated[
+    bool | None, _quantizing(help="Round weights by GPTQ (default: given enough data).")
+]
+SmoothQuant = Annotated[
+    bool | None, _quantizing(help="Move outliers from activations into weights.")
+]
+SmoothingAlpha = Annotated[
+    float | None, _quantizing(help="SmoothQuant's strength (default: searched).")
+]
+DynamicActivations = Annotated[
+    bool | None, _quantizing(help="Per-token scales (default: if the target has them).")
+]
+Device = Annotated[str | None, _quantizing(metavar="cpu|cuda", help="Where to calibrate.")]
+MemoryLimit = Annotated[
+    str | None,
+    _quantizing(metavar="SIZE", help="Such as 2GB (default 4GB); the rest goes to disk."),
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import transformers
-from torch import Tensor, nn
 
+from npucc.frontend import checkpoint, compressed
 from npucc.frontend.empty_models import without_weights
 from npucc.frontend.made_up_inputs import InputMaker
+from npucc.frontend.sources import Loaded, Weights
 from npucc_ir.diagnostics import Code, describe, error
 
 
-def load(
-    source: str, with_weights: bool, make_inputs: bool
-) -> tuple[nn.Module, dict[str, Any], Callable[[Any], Mapping[str, Tensor]] | None]:
-    """The model, example inputs if asked for, and what prepares an image for it."""
+def load(source: str, weights: Weights, make_inputs: bool) -> Loaded:
     if Path(source).is_dir() and not (Path(source) / "config.json").is_file():
         raise error(
             Code.UNREADABLE_FILE, f"can't read {Path(source) / 'config.json'}: No such file"
@@ -33,17 +31,47 @@ def load(
             )
             raise error(Code.BAD_SOURCE, message) from failure
         try:
-            model = _with_weights(source, config) if with_weights else _empty(config)
+            loaded = _load_model(source, config, weights)
         except Exception as failure:
             message = f"can't load the model {source}: {describe(failure, 300)}"
-            help = "--dry-run needs only its config.json" if with_weights else ""
+            help = "--dry-run needs only its config.json" if weights != "none" else ""
             raise error(Code.BAD_SOURCE, message, help=help) from failure
-        maker = InputMaker(model.eval(), _image_processor(source, model))
-        return (
-            model,
-            maker.inputs() if make_inputs else {},
-            maker.encode_image if maker.processor else None,
-        )
+    if make_inputs:
+        loaded.kwargs = input_maker(loaded.model, source).inputs()
+    return loaded
+
+
+def input_maker(model: Any, source: str) -> InputMaker:
+    with _quiet():
+        return InputMaker(model, _image_processor(source, model))
+
+
+def load_tokenizer(source: str) -> Any:
+    """None if there is none. Without its files, Transformers would make up an empty one."""
+    try:
+        with _quiet():
+            tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    except Exception:
+        return None
+    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
+
+
+def _load_model(source: str, config: Any, weights: Weights) -> Loaded:
+    quantized = compressed.quantization_of(config)
+    is_built_empty = weights == "none" or quantized is not None
+    model = (_empty(config) if is_built_empty else _with_weights(source, config)).eval()
+    loaded = Loaded(model, is_from_files=True)
+    if quantized is not None:
+        loaded.float_modules = compressed.ignored_modules(quantized, model)
+        if weights == "none":
+            loaded.loaders = compressed.promised(quantized, model)
+        else:
+            loaded.loaders = compressed.fill(
+                source, model, quantized, dequantize=weights == "whole"
+            )
+    elif weights == "streamed":
+        loaded.loaders = checkpoint.streamed_weights(source, model)
+    return loaded
 
 
 def _model_class(config: Any) -> Any:

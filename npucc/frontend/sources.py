@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,11 @@ from npucc.examples import build_example
 from npucc.plugins import import_file
 from npucc.runtime.tensor_files import read_tensors
 from npucc_ir.diagnostics import Code, NpuccError, describe, did_you_mean, error
+from npucc_ir.graph import Graph, with_ingredients
+from npucc_ir.tensors import Weight
+
+# How a checkpoint is read. A "streamed" model may not be able to run in PyTorch.
+Weights = Literal["none", "streamed", "whole"]
 
 _FORMS = "a Hugging Face id or folder, file.py:function, or example:NAME"
 
@@ -25,7 +30,15 @@ class Loaded:
     model: nn.Module
     args: Sequence[Any] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
-    encode_image: Callable[[Any], Mapping[str, Tensor]] | None = None
+    is_from_files: bool = False
+    # By parameter: what reads it from the checkpoint, and leaves nothing in memory afterwards.
+    loaders: Mapping[str, Callable[[], Tensor]] = field(default_factory=dict)
+    float_modules: Collection[str] = ()  # those that a quantized checkpoint lists as ignored
+
+    def attach_loaders(self, graph: Graph) -> None:
+        for value in with_ingredients(graph.constants()) if self.loaders else ():
+            if isinstance(value.data, Weight) and value.data.name in self.loaders:
+                value.data = Weight(value.data.name, self.loaders[value.data.name])
 
 
 def resolve(
@@ -34,7 +47,7 @@ def resolve(
     kwargs: Mapping[str, Any] | None = None,
     inputs: Path | None = None,
     *,
-    with_weights: bool = True,
+    weights: Weights = "whole",
 ) -> Loaded:
     """Inputs that are given, directly or in a file, replace the source's own."""
     if inputs is not None:
@@ -45,7 +58,7 @@ def resolve(
     if isinstance(source, nn.Module):
         loaded = Loaded(source)
     elif isinstance(source, str | os.PathLike):
-        loaded = _load(os.fspath(source), with_weights, make_inputs=not has_inputs)
+        loaded = _load(os.fspath(source), weights, make_inputs=not has_inputs)
     else:
         message = f"the model must be a torch.nn.Module, and is a {type(source).__name__}"
         raise error(Code.BAD_SOURCE, message)
@@ -56,7 +69,7 @@ def resolve(
     return loaded
 
 
-def _load(source: str, with_weights: bool, make_inputs: bool) -> Loaded:
+def _load(source: str, weights: Weights, make_inputs: bool) -> Loaded:
     if source.startswith("example:"):
         return _from_factory(source, lambda: build_example(source.removeprefix("example:")))
     if match := re.fullmatch(r"(.+\.py)(?::(\w*))?", source):
@@ -78,8 +91,7 @@ def _load(source: str, with_weights: bool, make_inputs: bool) -> Loaded:
 
     from npucc.frontend import huggingface  # Transformers is slow to import
 
-    model, kwargs, encode_image = huggingface.load(source, with_weights, make_inputs)
-    return Loaded(model, (), kwargs, encode_image)
+    return huggingface.load(source, weights, make_inputs)
 
 
 def _from_factory(source: str, factory: Callable[[], Any]) -> Loaded:

@@ -1,58 +1,190 @@
-"""Calibration data in files: images, and tensor files that hold one sample each."""
+"""Calibration data as users keep it: pictures, tensor files, lists of paths, text, JSON Lines."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from npucc.quant.samples import FileSample
+from npucc.config import RANDOM
+from npucc.frontend.preparing import Preparer
+from npucc.quant.samples import Arrays
+from npucc.runtime.structure import named_tensors, with_tensors
 from npucc.runtime.tensor_files import SUFFIXES, read_tensors
+from npucc.text_files import read_text
 from npucc_ir.diagnostics import Code, describe, error
 
-ImageEncoder = Callable[[Image.Image], Mapping[str, Tensor]]
+_IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif")
+_JSON_LINES = (".jsonl", ".ndjson")
+_TEXTS = (".txt", ".text", ".lst", ".list", ".md", ".raw", "")
+_RANDOM_SAMPLES = 8
 
-_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
+
+def read_samples(given: Any, example: Mapping[str, Any], preparer: Preparer) -> Iterator[Any]:
+    """Samples one at a time, from a path, from `random`, or from what a Python program gives."""
+    if given is None:
+        yield example
+    elif isinstance(given, str) and given == RANDOM:
+        yield from _random(example)
+    elif isinstance(given, str | os.PathLike):
+        yield from _from_path(Path(given), example, preparer)
+    elif isinstance(given, Mapping):
+        yield given
+    elif isinstance(given, Tensor | np.ndarray):
+        yield Arrays("data", {"arr_0": torch.as_tensor(given)})
+    elif not isinstance(given, Iterable):
+        message = (
+            f"calibration must be a path or an iterable of samples, and is a {type(given).__name__}"
+        )
+        raise error(Code.BAD_CALIBRATION, message)
+    else:
+        for number, sample in enumerate(given):
+            name = f"sample {number}"
+            if isinstance(sample, os.PathLike):
+                yield from _from_path(Path(sample), example, preparer)
+            elif isinstance(sample, Image.Image):
+                yield Arrays(name, preparer.image(sample.convert("RGB"), name), prepared=True)
+            elif isinstance(sample, str):
+                yield Arrays(name, preparer.prompt(sample, example, name), prepared=True)
+            else:
+                yield sample
 
 
-class _Samples:
-    """Read one at a time, and of known length for the progress bar."""
+def _random(example: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    """Floats are drawn with the example's mean and spread. Integers and masks stay as they are."""
+    generator = torch.Generator().manual_seed(0)
 
-    def __init__(self, files: Sequence[Path], encode_image: ImageEncoder | None) -> None:
-        self._files = files
-        self._encode_image = encode_image
+    def drawn(own: Tensor) -> Tensor:
+        if (
+            not own.is_floating_point()
+            or own.is_meta
+            or own.numel() < 2
+            or not own.abs().max() < 9e3
+        ):
+            return own
+        spread, mean = torch.std_mean(own.detach().float().cpu())
+        return (torch.randn(own.shape, generator=generator) * (spread or 1) + mean).to(own.dtype)
 
-    def __len__(self) -> int:
-        return len(self._files)
+    for _ in range(_RANDOM_SAMPLES):
+        yield with_tensors(dict(example), map(drawn, named_tensors(dict(example)).values()))
 
-    def __iter__(self) -> Iterator[FileSample]:
-        return map(self._read, self._files)
 
-    def _read(self, path: Path) -> FileSample:
-        if path.suffix.lower() in SUFFIXES:
-            return FileSample(str(path), read_tensors(path))
-        if self._encode_image is None:
+def _from_path(path: Path, example: Mapping[str, Any], preparer: Preparer) -> Iterator[Arrays]:
+    suffix = path.suffix.lower()
+    if path.is_dir():
+        for file in _in_folder(path):
+            yield from _from_path(file, example, preparer)
+    elif suffix in SUFFIXES:
+        yield Arrays(f"file {path}", read_tensors(path))
+    elif suffix in _IMAGES:
+        yield Arrays(f"file {path}", preparer.image(read_image(path), str(path)), prepared=True)
+    elif suffix in _JSON_LINES:
+        yield from _from_json_lines(path, example, preparer)
+    elif suffix not in _TEXTS:
+        raise error(Code.BAD_CALIBRATION, f"{path} is no kind of calibration data", help=_KINDS)
+    elif (listed := _listed(path, text := read_text(path))) is not None:
+        for file in listed:
+            yield from _from_path(file, example, preparer)
+    else:
+        for window in preparer.windows(text, example, str(path)):
+            yield Arrays(f"file {path}", window, prepared=True)
+
+
+_KINDS = (
+    f"give pictures, {', '.join(SUFFIXES)} files, a .txt file of paths or of text, or a .jsonl file"
+)
+
+
+def _in_folder(folder: Path) -> list[Path]:
+    """Labels and notes beside pictures or tensors are not data."""
+    visible = (
+        f
+        for f in folder.rglob("*")
+        if not any(p.startswith(".") for p in f.relative_to(folder).parts)
+    )
+    files = sorted(file for file in visible if file.is_file())
+    for kinds in (_JSON_LINES, SUFFIXES + _IMAGES, (".txt",)):
+        if found := [file for file in files if file.suffix.lower() in kinds]:
+            return found
+    raise error(Code.BAD_CALIBRATION, f"{folder} holds no calibration data", help=_KINDS)
+
+
+def _listed(path: Path, text: str) -> list[Path] | None:
+    """The files that a text lists, or None if it is running text."""
+    lines = {n: line.strip().strip("\"'") for n, line in enumerate(text.splitlines(), 1)}
+    entries = {n: line for n, line in lines.items() if line and not line.startswith("#")}
+    if not entries:
+        raise error(Code.BAD_CALIBRATION, f"{path} holds no calibration data", help=_KINDS)
+    if 2 * sum(line.lower().endswith(SUFFIXES + _IMAGES) for line in entries.values()) < len(
+        entries
+    ):
+        return None
+    files = {n: _named_file(line, path, n) for n, line in entries.items()}
+    for number, file in files.items():
+        if file.suffix.lower() not in SUFFIXES + _IMAGES:
             raise error(
-                Code.BAD_CALIBRATION,
-                f"{path} is an image, and the model has no image processor to prepare it",
-                help="save each prepared sample as an .npz or .npy file",
+                Code.BAD_CALIBRATION, f"{path}, line {number}: {file} is no picture or tensor file"
             )
+    return list(files.values())
+
+
+def _named_file(name: str, listing: Path, line: int) -> Path:
+    """Relative to the file that names it, or else to the working folder."""
+    for spelling in (name, name.replace("\\", "/")):
+        for file in (listing.parent / os.path.expanduser(spelling), Path(spelling)):
+            if os.path.isfile(file):
+                return file
+    raise error(Code.BAD_CALIBRATION, f"{listing}, line {line}: there is no file {name}")
+
+
+def _from_json_lines(
+    path: Path, example: Mapping[str, Any], preparer: Preparer
+) -> Iterator[Arrays]:
+    help = 'each line is an object such as {"prompt": "What is this?", "image": "cat.jpg"}'
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        where = f"{path}, line {number}"
         try:
-            with Image.open(path) as image:
-                upright = ImageOps.exif_transpose(image).convert("RGB")
-        except (OSError, ValueError) as failure:
-            message = f"can't read the image {path}: {describe(failure, 120)}"
-            raise error(Code.BAD_CALIBRATION, message) from failure
-        return FileSample(str(path), self._encode_image(upright), partial=True)
+            record = json.loads(line) if line.strip() else None
+        except ValueError as failure:
+            raise error(
+                Code.BAD_CALIBRATION, f"{where} is not JSON: {failure}", help=help
+            ) from None
+        if record is None:
+            continue
+        fields = (
+            {str(k).strip().lower(): v for k, v in record.items()}
+            if isinstance(record, dict)
+            else {}
+        )
+        prompt = fields.get("prompt") or fields.get("text")
+        images = fields.get("images") or fields.get("image") or []
+        images = [images] if isinstance(images, str) else images
+        is_valid = (
+            isinstance(prompt, str | None)
+            and isinstance(images, list)
+            and all(isinstance(i, str) for i in images)
+        )
+        if not is_valid or not (prompt or images):
+            raise error(Code.BAD_CALIBRATION, f"{where} has no prompt or image", help=help)
+        text = preparer.prompt(prompt, example, where) if prompt else {}
+        for image in images or [None]:
+            pixels = (
+                preparer.image(read_image(_named_file(image, path, number)), where) if image else {}
+            )
+            yield Arrays(f"file {where}", {**text, **pixels}, prepared=True)
 
 
-def read_samples(path: Path, encode_image: ImageEncoder | None) -> _Samples:
-    """The samples in a file, or in a folder and those below it."""
-    candidates = sorted(path.rglob("[!.]*")) if path.is_dir() else [path]
-    files = [file for file in candidates if file.suffix.lower() in SUFFIXES + _IMAGE_SUFFIXES]
-    if not files:
-        help = f"give images, or {', '.join(SUFFIXES)} files that hold one sample each"
-        raise error(Code.BAD_CALIBRATION, f"{path} holds no calibration data", help=help)
-    return _Samples(files, encode_image)
+def read_image(path: Path) -> Image.Image:
+    try:
+        with Image.open(path) as image:
+            return ImageOps.exif_transpose(image).convert("RGB")
+    except (OSError, ValueError, Image.DecompressionBombError) as failure:
+        message = f"can't read the image {path}: {describe(failure, 120)}"
+        raise error(Code.BAD_CALIBRATION, message) from failure

@@ -1,9 +1,10 @@
-"""Watches a tensor's values, and chooses the encoding that covers them."""
+"""The range of a tensor's values, the part of it that is worth codes, and its encoding."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,45 +16,83 @@ from npucc.runtime.quantized import code_range
 # much sooner: older models mask with -10000.
 _SENTINEL = 1e30
 _MASK_SENTINEL = -9e3
-_FLOAT_MIN = torch.finfo(torch.float32).min
+_FLOAT = torch.finfo(torch.float32)
+_BINS = 4096
 
 
-@dataclass
-class MinMaxObserver:
-    carries_mask: bool = False
-    low: float = 0.0  # zero is always in the range, so that padding and ReLU are exact
+class Span(NamedTuple):
+    """Zero is always inside, so that padding and ReLU are exact."""
+
+    low: float = 0.0
     high: float = 0.0
-    below: float | None = None
+    below: float | None = None  # a sentinel under the range
     above: float | None = None
     all_whole: bool = True
 
-    def observe(self, x: Tensor) -> None:
-        if not x.numel():
-            return
-        x = x.float()
-        low, high = x.min().item(), x.max().item()
-        floor = _MASK_SENTINEL if self.carries_mask else -_SENTINEL
-        if not floor < low <= high < _SENTINEL:
-            if (under := x[x <= floor]).numel():
-                self.below = under.min().item()
-            if (over := x[x >= _SENTINEL]).numel():
-                self.above = over.max().item()
-            self.observe(x[(x > floor) & (x < _SENTINEL)])
-            return
-        self.low, self.high = min(self.low, low), max(self.high, high)
-        self.all_whole = self.all_whole and torch.equal(x, x.round())
-
     def encoding(self, bits: int, headroom: float = 1.0) -> Encoding:
-        # A mask may have hidden nothing during calibration, and hide something later.
-        below = _FLOAT_MIN if self.carries_mask and self.below is None else self.below
         lowest, highest = code_range(bits)
-        lowest, highest = lowest + (below is not None), highest - (self.above is not None)
+        lowest, highest = lowest + (self.below is not None), highest - (self.above is not None)
         low, high = (self.low, self.high) if self.low < self.high else (-1.0, 1.0)
         low, high = low * headroom, high * headroom
-        scale = max((high - low) / (highest - lowest), torch.finfo(torch.float32).tiny)
+        scale = max((high - low) / (highest - lowest), _FLOAT.tiny)
         if self.all_whole:  # a power of two keeps 0/1 masks and positions exact
             scale = 2.0 ** math.ceil(math.log2(scale))
         zero_point = lowest - round(low / scale)
         return Encoding(
-            bits=bits, scale=scale, zero_point=zero_point, below=below, above=self.above
+            bits=bits, scale=scale, zero_point=zero_point, below=self.below, above=self.above
         )
+
+
+def span_of(x: Tensor, carries_mask: bool) -> Span:
+    if not x.numel():
+        return Span()
+    x = x.float()
+    low, high = (float(extreme) for extreme in x.aminmax())
+    floor = _MASK_SENTINEL if carries_mask else -_SENTINEL
+    if floor < low <= high < _SENTINEL:
+        all_whole = low.is_integer() and high.is_integer() and torch.equal(x, x.round())
+        return Span(min(low, 0), max(high, 0), all_whole=all_whole)
+    under, over = x[x <= floor], x[x >= _SENTINEL]
+    return span_of(x[(x > floor) & (x < _SENTINEL)], carries_mask)._replace(
+        below=under.min().item() if under.numel() else None,
+        above=over.max().item() if over.numel() else None,
+    )
+
+
+def joined(spans: Iterable[Span], carries_mask: bool) -> Span:
+    lows, highs, belows, aboves, wholes = zip(*spans, strict=True)
+    # A mask may have hidden nothing during calibration, and hide something later.
+    below = min(filter(None, belows), default=_FLOAT.min if carries_mask else None)
+    return Span(min(lows), max(highs), below, max(filter(None, aboves), default=None), all(wholes))
+
+
+def histogram(x: Tensor, span: Span) -> Tensor:
+    """Counts across the span. Zeros are left out, since every encoding has them exactly."""
+    x = x.float()
+    counts = torch.histc(x, _BINS, span.low, span.high).double()
+    zero_bin = torch.histc(x.new_zeros(1), _BINS, span.low, span.high).argmax()
+    counts[zero_bin] -= x.numel() - x.count_nonzero()
+    return counts.clamp_(min=0)
+
+
+def clipped_at_percentile(span: Span, counts: Tensor, percentile: float) -> Span:
+    """Each tail loses as much."""
+    edges = torch.linspace(span.low, span.high, _BINS + 1, dtype=torch.float64)
+    tail = counts.sum() * (1 - percentile / 100)
+    first, from_end = (int((side.cumsum(0) <= tail).sum()) for side in (counts, counts.flip(0)))
+    low, high = edges[min(first, _BINS - 1)].item(), edges[max(_BINS - from_end, 1)].item()
+    return span._replace(low=min(low, 0), high=max(high, 0))
+
+
+def clipped_for_least_error(span: Span, counts: Tensor, bits: int) -> Span:
+    """The ends at which rounding and saturation together give the least squared error."""
+    edges = torch.linspace(span.low, span.high, _BINS + 1, dtype=torch.float64)
+    centres = (edges[1:] + edges[:-1]) / 2
+    kept = torch.logspace(0, -6, 97, base=2, dtype=torch.float64)[:, None]
+    lows, highs = span.low * kept, span.high * kept
+    under = (lows - centres).clamp_(min=0).square_() @ counts
+    over = (centres - highs).clamp_(min=0).square_() @ counts
+    steps = (highs.T - lows) / ((1 << bits) - 1)
+    errors = under[:, None] + over + steps.square() / 12 * counts.sum()
+    low, high = divmod(int(errors.argmin()), len(kept))
+    return span._replace(low=lows[low].item(), high=highs[high].item())

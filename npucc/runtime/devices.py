@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
 
-from npucc.artifact.manifest import Encoding, keeps_encoding
+from npucc.artifact.manifest import Encoding
 from npucc.runtime.arena import Arena
-from npucc.runtime.integer_kernels import run_matrix_op
+from npucc.runtime.integer_ops import look_up, run_in_integers
+from npucc.runtime.integer_weight import IntegerWeight
 from npucc.runtime.kernels import run_kernel
 from npucc.runtime.kernels.host import GuardError
 from npucc.runtime.quantized import Quantized, quantize
 from npucc.runtime.torch_types import TORCH_DTYPES
-from npucc_ir import ops
 from npucc_ir.diagnostics import Code, NpuccError, Place, describe, error, location
 from npucc_ir.graph import Node, Value, ancestors
 
@@ -38,13 +39,8 @@ class Device:
             self._constant(node, index) if value.is_constant else self.memory[value]
             for index, value in enumerate(node.operands)
         ]
-        try:
+        with diagnosing(node):
             results = self._compute(node, operands)
-        except GuardError as failure:
-            raise _guard_failure(node, failure) from None
-        except Exception as failure:
-            message = f"{node.op.label} failed on these inputs with {describe(failure)}"
-            raise error(Code.KERNEL_FAILED, message, places=[Place.of(node)]) from failure
         for value, result in zip(node.results, results, strict=True):
             self._keep(value, result)
 
@@ -52,6 +48,8 @@ class Device:
         self.memory[value] = held
 
     def _compute(self, node: Node, operands: Sequence[Any]) -> Sequence[Any]:
+        if operands and isinstance(operands[0], IntegerWeight):
+            return (look_up(node, *operands),)
         return run_kernel(node.op, operands)
 
 
@@ -96,25 +94,23 @@ class IntegerNpu(Npu):
         return quantize(tensor, self._encodings[value.name]) if value.dtype.is_float else tensor
 
     def _compute(self, node: Node, operands: Sequence[Any]) -> Sequence[Any]:
-        op, first = node.op, operands[0]
-        if isinstance(first, Quantized) and keeps_encoding(node):
-            moved = (
-                first.codes
-                if isinstance(op, ops.Cast)
-                else run_kernel(op, [first.codes, *operands[1:]])[0]
-            )
-            return (first._replace(codes=moved),)
-        if isinstance(first, Quantized) and op.unit is ops.Unit.MATRIX:
-            results = run_matrix_op(op, operands, self._encodings[node.result.name])
-        else:
-            results = run_kernel(op, [_real(operand) for operand in operands])
-        return [self._encoded(*pair) for pair in zip(node.results, results, strict=True)]
+        return run_in_integers(
+            node.op, operands, [self._encodings.get(v.name) for v in node.results]
+        )
 
 
-def _real(held: Quantized | Tensor) -> Tensor:
-    if isinstance(held, Quantized):
-        return held.real()
-    return held.float() if held.is_floating_point() else held
+@contextmanager
+def diagnosing(node: Node) -> Iterator[None]:
+    """Whatever running `node` raises becomes an error that names it."""
+    try:
+        yield
+    except GuardError as failure:
+        raise _guard_failure(node, failure) from None
+    except NpuccError:
+        raise
+    except Exception as failure:
+        message = f"{node.op.label} failed on these inputs with {describe(failure)}"
+        raise error(Code.KERNEL_FAILED, message, places=[Place.of(node)]) from failure
 
 
 def _guard_failure(node: Node, failure: GuardError) -> NpuccError:

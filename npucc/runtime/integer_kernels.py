@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -11,71 +11,135 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from npucc.artifact.manifest import Encoding
-from npucc.runtime.accumulate import accumulate
+from npucc.runtime.accumulate import Accumulator
+from npucc.runtime.integer_weight import IntegerWeight, row_blocks
 from npucc.runtime.kernels import run_kernel
 from npucc.runtime.kernels.attention import attend
 from npucc.runtime.kernels.matrix import expert_rows, recur
 from npucc.runtime.quantized import Quantized, quantize
 from npucc_ir import ops
+from npucc_ir.types import Shape
+
+# A large layer goes in tiles, so that its digits' sums stay small.
+_WEIGHTS_AT_ONCE = 1 << 23
+_SUMS_AT_ONCE = 1 << 20
 
 
-def _rescaled(sums: Tensor, x: Quantized, weight: Quantized, bias: Quantized | None) -> Tensor:
+class LoadedWeight:
+    """A weight on the NPU. It is laid out for a kernel when that kernel first needs it."""
+
+    def __init__(self, weight: IntegerWeight, shape: Shape) -> None:
+        self.weight = weight
+        self.shape = shape
+        self.filters = cache(self._filters)
+        self.expert = cache(self._expert)
+
+    @cached_property
+    def tiles(self) -> list[tuple[slice, Accumulator]]:
+        return [
+            (rows, Accumulator(self.weight.take(rows).integers()[:, :, None, None]))
+            for rows in row_blocks(len(self.weight.codes), self.weight.columns, _WEIGHTS_AT_ONCE)
+        ]
+
+    def _filters(self, op: ops.Convolution) -> Accumulator:
+        planar = (1,) * (2 - len(op.stride))
+        filters = self.weight.integers().reshape(*self.shape[:2], *planar, *self.shape[2:])
+        return Accumulator(filters, planar + op.stride, planar + op.dilation, op.groups)
+
+    def _expert(self, number: int) -> LoadedWeight:
+        rows = slice(number * self.shape[1], (number + 1) * self.shape[1])
+        return LoadedWeight(self.weight.take(rows), self.shape[1:])
+
+    @property
+    def scale(self) -> Tensor:
+        return self.weight.scales
+
+    def centred(self) -> Tensor:
+        return self.weight.integers().double().reshape(self.shape)
+
+
+Weight = LoadedWeight | Quantized  # an activation may stand in a weight's place
+
+
+def _rescaled(sums: Tensor, scale: Tensor | float, bias: Quantized | None) -> Tensor:
     """Output channels are the last axis of `sums`."""
-    scale = weight.scale.reshape(-1) if isinstance(weight.scale, Tensor) else weight.scale
-    real = sums.float().mul_(scale * x.encoding.scale)
+    real = sums.float().mul_(scale)
     return real if bias is None else real.add_(bias.real())
 
 
-def _linear_sums(rows: Quantized, weight: Quantized) -> Tensor:
-    if weight.channel_scales is None:  # an activation in the weight's place
-        return rows.centred() @ weight.centred().T
-    sums = accumulate(rows.codes, weight.codes)
-    return sums.sub_(weight.codes.sum(1, dtype=torch.int32), alpha=rows.encoding.zero_point)
+def linear_sums(codes: Tensor, zero_point: int, weight: LoadedWeight) -> Tensor:
+    """`(codes - zero_point) @ weight.T`, each sum rounded once, to float32."""
+    if len(weight.tiles) == 1 and len(codes) * weight.shape[0] <= _SUMS_AT_ONCE:
+        return weight.tiles[0][1](codes[None, None], zero_point)[0, 0].float()
+    sums = torch.empty(len(codes), weight.shape[0])
+    for outputs, accumulate in weight.tiles:
+        for rows in row_blocks(len(codes), outputs.stop - outputs.start, _SUMS_AT_ONCE):
+            sums[rows, outputs] = accumulate(codes[None, None, rows], zero_point)[0, 0]
+    return sums
 
 
-def linear(x: Quantized, weight: Quantized, bias: Quantized | None = None) -> Tensor:
-    *leading, width = x.codes.shape
-    rows = x._replace(codes=x.codes.reshape(math.prod(leading), width))
-    return _rescaled(_linear_sums(rows, weight), x, weight, bias).reshape(
-        *leading, len(weight.codes)
-    )
+def linear(x: Quantized, weight: Weight, bias: Quantized | None = None) -> Tensor:
+    if isinstance(weight, Quantized) or not (x.codes.numel() and weight.shape[0]):
+        sums = x.centred() @ weight.centred().T
+    else:
+        rows = x.codes.reshape(-1, x.codes.shape[-1])
+        sums = linear_sums(rows, x.encoding.zero_point, weight).view(*x.codes.shape[:-1], -1)
+    return _rescaled(sums, weight.scale * x.scale, bias)
+
+
+def convolution_sums(op: ops.Convolution, x: Quantized, weight: Weight) -> Tensor:
+    """Channels last."""
+    is_planar = isinstance(op, ops.Conv) and len(op.stride) <= 2 and x.codes.numel()
+    if isinstance(weight, Quantized) or not is_planar:
+        return run_kernel(op, [x.centred(), weight.centred()])[0].movedim(1, -1)
+    codes, zero_point = x.codes.movedim(1, -1), x.encoding.zero_point
+    if any(op.padding):
+        amounts = [amount for amount in (0, *reversed(op.padding)) for _ in range(2)]
+        codes = F.pad(codes, amounts, value=zero_point)
+    if len(op.stride) == 1:
+        return weight.filters(op)(codes[:, None], zero_point)[:, 0]
+    return weight.filters(op)(codes, zero_point)
 
 
 def convolution(
-    op: ops.Convolution, x: Quantized, weight: Quantized, bias: Quantized | None = None
+    op: ops.Convolution, x: Quantized, weight: Weight, bias: Quantized | None = None
 ) -> Tensor:
-    if isinstance(op, ops.ConvTranspose) or op.groups > 1:
-        sums = run_kernel(op, [x.centred(), weight.centred()])[0].movedim(1, -1)
-        return _rescaled(sums, x, weight, bias).movedim(-1, 1)
-    # As rows of a matrix, channels last. Padding is the code of zero.
-    amounts = [amount for amount in reversed(op.padding) for _ in range(2)]
-    windows = F.pad(x.codes, amounts, value=x.encoding.zero_point) if any(amounts) else x.codes
-    axes = zip(weight.codes.shape[2:], op.stride, op.dilation, strict=True)
-    for axis, (kernel, stride, dilation) in enumerate(axes, 2):
-        windows = windows.unfold(axis, dilation * (kernel - 1) + 1, stride)[..., ::dilation]
-    rows = x._replace(codes=windows.movedim(1, -1).flatten(1 + len(op.stride)))
-    filters = weight._replace(codes=weight.codes.movedim(1, -1).flatten(1))
-    return linear(rows, filters, bias).movedim(-1, 1)
+    return _rescaled(convolution_sums(op, x, weight), weight.scale * x.scale, bias).movedim(-1, 1)
+
+
+def _exact_dtype(terms: int, *factors: Quantized) -> torch.dtype:
+    """A float that holds any sum of so many products."""
+    is_narrow = all(each.encoding.bits == 8 for each in factors) and terms * 255**2 <= 1 << 24
+    return torch.float32 if is_narrow else torch.float64
 
 
 def matmul(a: Quantized, b: Quantized) -> Tensor:
-    return _rescaled(a.centred() @ b.centred(), a, b, None)
+    dtype = _exact_dtype(a.codes.shape[-1], a, b)
+    return _rescaled(a.centred(dtype) @ b.centred(dtype), a.scale * b.scale, None)
 
 
 def attention(
-    op: ops.Attention, bits: int, q: Quantized, k: Quantized, v: Quantized, mask: Any = None
+    op: ops.Attention, q: Quantized, k: Quantized, v: Quantized, mask: Any = None
 ) -> Tensor:
-    levels = (1 << bits) - 1  # the softmax's result is an unsigned integer tensor
+    """The softmax gives unsigned codes that peak at the top one, and their sum divides at the end.
+
+    Normalizing first would leave a long row only a code or two.
+    """
+    levels = (1 << max(each.encoding.bits for each in (q, k, v))) - 1
+    dtype = _exact_dtype(max(k.codes.shape[2:]), q, k, v)
     mask = mask.real() if isinstance(mask, Quantized) else mask
     scale = op.scale * q.encoding.scale * k.encoding.scale
-    sums = attend(
-        op, q.centred(), k.centred(), v.centred(), mask, scale, lambda p: (p * levels).round_()
-    )
-    return sums.float().mul_(v.encoding.scale / levels)
+
+    def encode(weights: Tensor) -> Tensor:
+        return weights.mul_(levels / weights.amax(-1, keepdim=True)).round_()
+
+    with_ones = F.pad(v.centred(dtype), (0, 1), value=1)
+    sums = attend(op, q.centred(dtype), k.centred(dtype), with_ones, mask, scale, encode).float()
+    return sums[..., :-1] * (v.encoding.scale / sums[..., -1:].clamp(min=1))
 
 
 def recurrent(
-    op: ops.Recurrent, hidden: Encoding, x: Quantized, *operands: Quantized
+    op: ops.Recurrent, hidden: Encoding, x: Quantized, *operands: Any
 ) -> Sequence[Tensor]:
     input_weight, hidden_weight, input_bias, hidden_bias, *states = operands
     steps = iter([states[0]])  # the first state keeps its own encoding, whose range may be wider
@@ -86,12 +150,16 @@ def recurrent(
     return recur(op, linear(x, input_weight, input_bias), project, [s.real() for s in states])
 
 
-def moe_linear(x: Quantized, weights: Quantized, ends: Tensor) -> Tensor:
-    result = torch.zeros(len(x.codes), weights.codes.shape[1])
+def moe_linear(x: Quantized, weights: Weight, ends: Tensor) -> Tensor:
+    shape = weights.codes.shape if isinstance(weights, Quantized) else weights.shape
+    result = torch.zeros(len(x.codes), shape[1])
     for expert, rows in expert_rows(ends):
-        scales = None if weights.channel_scales is None else weights.channel_scales[expert]
-        weight = Quantized(weights.codes[expert], weights.encoding, scales)
-        result[rows] = linear(x._replace(codes=x.codes[rows]), weight)
+        own = (
+            weights.rearranged(weights.codes[expert])
+            if isinstance(weights, Quantized)
+            else weights.expert(expert)
+        )
+        result[rows] = linear(x.rearranged(x.codes[rows]), own)
     return result
 
 
@@ -102,7 +170,7 @@ def run_matrix_op(op: ops.Op, operands: Sequence[Any], result: Encoding) -> Sequ
         case ops.Recurrent():
             return recurrent(op, result, *operands)
         case ops.Attention():
-            return (attention(op, result.bits, *operands),)
+            return (attention(op, *operands),)
         case ops.Convolution():
             return (convolution(op, *operands),)
         case ops.Linear():

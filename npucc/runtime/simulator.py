@@ -11,18 +11,21 @@ import torch
 from torch import Tensor
 
 from npucc.artifact.container import ArtifactFile
-from npucc.artifact.manifest import Stored, npu_constant_key, operand_role
+from npucc.artifact.manifest import Stored, npu_constant_key, operand_role, table_key
 from npucc.artifact.signature import name_arguments
 from npucc.runtime.arena import Arena
 from npucc.runtime.calls import finish_call, flat_inputs
 from npucc.runtime.constants import evaluate
 from npucc.runtime.devices import Device, IntegerNpu, Npu
 from npucc.runtime.executor import Executor, Step
+from npucc.runtime.integer_kernels import LoadedWeight
+from npucc.runtime.integer_weight import IntegerWeight
 from npucc.runtime.kernels.host import has_host_kernel
-from npucc.runtime.quantized import Quantized, unpack_nibbles
+from npucc.runtime.quantized import Quantized
 from npucc.runtime.torch_types import TORCH_DTYPES
 from npucc_ir.diagnostics import Code, error
 from npucc_ir.graph import Node, Value
+from npucc_ir.types import Shape
 
 
 def require_custom_ops(file: ArtifactFile) -> None:
@@ -42,15 +45,17 @@ class Simulator:
         self._manifest = manifest = file.manifest
         self._member = cache(file.member)  # so that each checksum is computed once
         self._constant = cache(self._load_constant)
+        self._weight = cache(self._load_weight)
+        self._integer_tables = set(manifest.integer_tables)
         self._lock = threading.Lock()  # device memory and state belong to one call at a time
         self._state = [self._tensor(stored) for stored in manifest.initial_state]
 
         graph = file.graph
         nodes = {node.name: node for node in graph.nodes}
         values = {v.name: v for v in (*graph.inputs, *(r for n in graph.nodes for r in n.results))}
-        devices = {"host": Device(self._plain_operand)}
+        devices = {"host": Device(self._host_operand)}
         for name, plan in manifest.arenas.items():
-            if manifest.options.scheme == "none":
+            if manifest.options.quant == "none":
                 devices[name] = Npu(self._plain_operand, Arena(plan))
             else:
                 devices[name] = IntegerNpu(
@@ -91,12 +96,23 @@ class Simulator:
     def _plain_operand(self, node: Node, index: int) -> Tensor:
         return self._constant(node.operands[index])
 
-    def _npu_operand(self, node: Node, index: int) -> Quantized | Tensor:
+    def _host_operand(self, node: Node, index: int) -> IntegerWeight | Tensor:
+        if index == 0 and node.name in self._integer_tables:
+            return self._weight(table_key(node), node.operands[0].shape).weight
+        return self._plain_operand(node, index)
+
+    def _npu_operand(self, node: Node, index: int) -> LoadedWeight | Quantized | Tensor:
         if operand_role(node, index) is None:
             return self._plain_operand(node, index)
-        held = self._manifest.npu_constants[npu_constant_key(node, index)]
-        codes = self._tensor(held.codes)
-        if held.encoding.bits == 4:
-            codes = unpack_nibbles(codes, node.operands[index].shape)
-        scales = self._tensor(held.channel_scales) if held.channel_scales else None
-        return Quantized(codes, held.encoding, scales)
+        key = npu_constant_key(node, index)
+        if index in node.op.weight_axes:
+            return self._weight(key, node.operands[index].shape)
+        held = self._manifest.npu_constants[key]
+        return Quantized(self._tensor(held.codes), held.encoding)
+
+    def _load_weight(self, key: str, shape: Shape) -> LoadedWeight:
+        parts: dict[str, Any] = {
+            k: self._tensor(v) if isinstance(v, Stored) else v
+            for k, v in self._manifest.weights[key]
+        }
+        return LoadedWeight(IntegerWeight(**parts), shape)

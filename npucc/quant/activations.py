@@ -1,0 +1,114 @@
+"""Observes the float tensors that the NPU computes or is sent, and gives each its encoding."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+from npucc.artifact.manifest import Encoding, keeps_encoding
+from npucc.options import Options
+from npucc.precision import PrecisionPlan, encoding_leaders
+from npucc.quant import observer
+from npucc.quant.planning import Planned
+from npucc.quant.resources import Resources
+from npucc.quant.sweep import Column
+from npucc_ir import ops
+from npucc_ir.graph import Graph, Node, Value, in_dependency_order
+
+
+def mask_carriers(graph: Graph) -> set[Value]:
+    """The values from which a mask's sentinel can reach a softmax."""
+    ends = [n.operands[0] for n in graph.nodes if isinstance(n.op, ops.AxisNormalizing)]
+    ends += [v for n in graph.nodes if isinstance(n.op, ops.Attention) for v in n.operands[3:]]
+    passing = (ops.Add, ops.Sub, ops.Where, ops.Move, ops.Cast, ops.Concat, ops.Pad, ops.Clip)
+
+    def sources(value: Value) -> Sequence[Value]:
+        return (
+            value.producer.operands
+            if value.producer and isinstance(value.producer.op, passing)
+            else ()
+        )
+
+    return set(in_dependency_order(ends, sources))
+
+
+class Activations:
+    """Values that hand on each other's codes have one leader, and only leaders are observed."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        nodes: Collection[Node],
+        planned: Planned,
+        options: Options,
+        samples: int,
+    ) -> None:
+        self.leaders = encoding_leaders(nodes)
+        self.carriers = mask_carriers(graph)
+        self._planned = planned
+        self._options = options
+        self._members: dict[Value, list[Value]] = defaultdict(list)
+        for value, leader in self.leaders.items():
+            self._members[leader].append(value)
+        # 16 bits can spare some range for inputs that reach further than the samples did.
+        self._headroom = 2.0 if samples < 8 else 1.25
+        self._spans: dict[Value, dict[int, observer.Span]] = {}
+
+    def observe(self, value: Value, column: Column, resources: Resources) -> None:
+        if value not in self._members:
+            return
+        members = self._members[value]
+        carries_mask = not self.carriers.isdisjoint(members)
+        spans = resources.map(lambda held: observer.span_of(held.get(), carries_mask), column)
+        span = observer.joined(spans, carries_mask)
+        self._spans[value] = {8: span, 16: span}
+        method = self._planned.observers.get(value, self._options.observer)
+        # A result's or a softmax's largest values are the ones that matter.
+        is_all_needed = carries_mask or span.all_whole or any(each.output_slots for each in members)
+        is_narrow = self._options.chooses_bits or self._planned.precisions.bits(value) == 8
+        if is_narrow and method != "minmax" and not is_all_needed:
+            parts = resources.map(lambda held: observer.histogram(held.get(), span), column)
+            counts = sum(parts, next(parts))
+            self._spans[value][8] = (
+                observer.clipped_for_least_error(span, counts, 8)
+                if method == "mse"
+                else observer.clipped_at_percentile(span, counts, self._options.percentile)
+            )
+
+    def is_cut(self, value: Value) -> bool:
+        """Whether it has the range of what a ReLU or clip leaves of it."""
+        maker = self.leaders.get(value, value).producer
+        return maker is not None and value in maker.operands
+
+    def encoding(self, value: Value, bits: int) -> Encoding:
+        leader = self.leaders[value]
+        span = self._spans[leader][bits]
+        is_plain = span.below is None and span.above is None and not span.all_whole
+        if (
+            bits == 8
+            and self._options.dynamic_activations
+            and is_plain
+            and all(map(_stays_in_rows, self._members[leader]))
+        ):
+            return Encoding(bits=bits, scale=1, per_token=True)
+        return span.encoding(bits, self._headroom if bits == 16 else 1)
+
+    def encodings(self, plan: PrecisionPlan) -> dict[Value, Encoding]:
+        by_leader = {leader: self.encoding(leader, plan.bits(leader)) for leader in self._members}
+        return {value: by_leader[leader] for value, leader in self.leaders.items()}
+
+
+def _stays_in_rows(value: Value) -> bool:
+    """Whether it is rows of features, and all its users can take a scale for each row."""
+
+    def takes_rows(user: Node) -> bool:
+        if keeps_encoding(user):
+            return (
+                isinstance(user.op, ops.Reshape | ops.Cast)
+                and user.result.shape[-1:] == value.shape[-1:]
+            )
+        if user.op.unit is ops.Unit.MATRIX:
+            return isinstance(user.op, ops.Linear) and value not in user.operands[1:]
+        return True
+
+    return value.rank in (2, 3) and value.shape[-1] > 1 and all(map(takes_rows, value.users))

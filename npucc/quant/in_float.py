@@ -1,0 +1,88 @@
+"""Binds nodes to their float constants, for a sweep."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from npucc.quant.resources import Resources
+from npucc.quant.sweep import Bound
+from npucc.quant.weight_rows import WeightRows
+from npucc.runtime.constants import evaluate
+from npucc.runtime.kernels import run_kernel
+from npucc.runtime.torch_types import TORCH_DTYPES, widened
+from npucc_ir import ops
+from npucc_ir.graph import Node
+
+
+def is_weighted_linear(node: Node) -> bool:
+    if not isinstance(node.op, ops.Linear) or not node.result.dtype.is_float:
+        return False
+    x, *constants = node.operands
+    is_narrow = x.dtype.bits <= 32
+    return is_narrow and not x.is_constant and all(each.is_constant for each in constants)
+
+
+def with_constants(
+    node: Node, constant: Callable[[int], Any]
+) -> Callable[[Sequence[Any]], list[Any]]:
+    """What puts the node's constants, made once, among its other operands."""
+    made = {n: constant(n) for n, value in enumerate(node.operands) if value.is_constant}
+
+    def merged(others: Sequence[Any]) -> list[Any]:
+        rest = iter(others)
+        return [made[n] if n in made else next(rest) for n in range(len(node.operands))]
+
+    return merged
+
+
+def bind_float(node: Node, resources: Resources) -> Bound:
+    """Matrix work is in 32 bits, which a CPU does faster than 16, and on the chosen device."""
+    if is_weighted_linear(node):
+        return _bind_linear(node, resources)
+    is_matrix = node.op.unit is ops.Unit.MATRIX and node.result.dtype.is_float
+    is_offloaded = is_matrix and isinstance(node.op, ops.Convolution | ops.Matmul)
+
+    def placed(tensor: Tensor) -> Tensor:
+        return (
+            widened(tensor).to(resources.device if is_offloaded else "cpu") if is_matrix else tensor
+        )
+
+    merged = with_constants(node, lambda n: placed(evaluate(node.operands[n])))
+
+    def run(operands: Sequence[Tensor]) -> Sequence[Tensor]:
+        results = run_kernel(node.op, merged([placed(each) for each in operands]))
+        if not is_matrix:
+            return results
+        return [
+            t.to("cpu", TORCH_DTYPES[v.dtype]) for v, t in zip(node.results, results, strict=True)
+        ]
+
+    return run
+
+
+def _bind_linear(node: Node, resources: Resources) -> Bound:
+    weight, device = WeightRows(node.operands[1]), resources.device
+    bias = [evaluate(each).to(device, torch.float32) for each in node.operands[2:]]
+
+    def block(number: int) -> Tensor:
+        return weight.read(weight.blocks[number]).to(device)
+
+    read = cache(block) if len(weight.blocks) == 1 else block
+
+    def run(operands: Sequence[Tensor]) -> Sequence[Tensor]:
+        x = operands[0].to(device, torch.float32)
+
+        def outputs(number: int) -> Tensor:
+            part = F.linear(x, read(number), *(each[weight.blocks[number]] for each in bias))
+            return part.to("cpu", operands[0].dtype)
+
+        parts = list(resources.map(outputs, range(len(weight.blocks))))
+        return (parts[0] if len(parts) == 1 else torch.cat(parts, -1),)
+
+    return run

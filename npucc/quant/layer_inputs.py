@@ -1,0 +1,97 @@
+"""What a weight is multiplied by during calibration: rows with an entry for each of its columns."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cached_property, partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from npucc.quant.gptq import Feedback, feedback_of
+from npucc.quant.resources import Held, Resources
+from npucc.quant.sweep import Column
+from npucc_ir import ops
+from npucc_ir.graph import Node
+
+_MAX_ROWS = 16384
+# A wider layer's columns are taken in runs, which bounds the memory and time of GPTQ.
+_MAX_COLUMNS = 4608
+_BATCHES = 4
+
+
+def multiplies_rows(node: Node) -> bool:
+    """Whether every output channel of the layer sees the same inputs."""
+    is_dense = isinstance(node.op, ops.Linear) or (
+        isinstance(node.op, ops.Conv) and node.op.groups == 1
+    )
+    return is_dense and not node.operands[0].is_constant and node.macs > 0
+
+
+def row_count(node: Node) -> int:
+    """On one sample."""
+    return node.result.type.elements // max(node.operands[1].shape[0], 1)
+
+
+class LayerInputs:
+    """A seeded selection of the rows of all the layers that share a weight."""
+
+    def __init__(self, uses: Sequence[tuple[Node, Column]], resources: Resources) -> None:
+        self._resources = resources
+        self.columns = math.prod(uses[0][0].operands[1].shape[1:])
+        self._calls = [(node, held) for node, column in uses for held in column]
+        self._most = -(-_MAX_ROWS // len(self._calls))
+        self.count = sum(min(row_count(node), self._most) for node, _ in self._calls)
+
+    @cached_property
+    def _rows(self) -> list[Held]:
+        def pick(number: int) -> Held:
+            node, held = self._calls[number]
+            return self._resources.hold(_some_rows(node, held.get(), self._most, seed=number))
+
+        return list(self._resources.map(pick, range(len(self._calls))))
+
+    @cached_property
+    def mean(self) -> Tensor:
+        total = sum(self._resources.map(lambda held: held.get().float().sum(0), self._rows))
+        return torch.as_tensor(total / self.count, device=self._resources.device)
+
+    @cached_property
+    def energy(self) -> Tensor:
+        total = sum(
+            self._resources.map(lambda held: held.get().float().square().sum(0), self._rows)
+        )
+        return torch.as_tensor(total / self.count, device=self._resources.device)
+
+    def feedback(self, about_mean: bool) -> list[Feedback]:
+        """`about_mean` if a corrected bias takes care of the error's mean."""
+        width = -(-self.columns // -(-self.columns // _MAX_COLUMNS))
+        batches = [self._rows[n::_BATCHES] for n in range(min(_BATCHES, len(self._rows)))]
+        centre = self.mean * about_mean
+
+        def moments(run: slice, batch: Sequence[Held]) -> Tensor:
+            x = torch.cat([held.get()[:, run] for held in batch]).to(centre).sub_(centre[run])
+            return x.T @ x
+
+        found = []
+        for start in range(0, self.columns, width):
+            parts = self._resources.map(partial(moments, slice(start, start + width)), batches)
+            found.append(feedback_of(sum(parts, next(parts)), start, self.count))
+        return found
+
+
+def _some_rows(node: Node, x: Tensor, most: int, seed: int) -> Tensor:
+    op, trailing = node.op, 1
+    if isinstance(op, ops.Conv):
+        x = F.pad(x, [amount for amount in reversed(op.padding) for _ in range(2)])
+        axes = zip(node.operands[1].shape[2:], op.stride, op.dilation, strict=True)
+        for axis, (kernel, stride, dilation) in enumerate(axes, 2):
+            x = x.unfold(axis, dilation * (kernel - 1) + 1, stride)[..., ::dilation]
+        trailing += len(op.stride)
+        x = x.movedim(1, -trailing)
+    if (count := row_count(node)) > most:
+        chosen = torch.randperm(count, generator=torch.Generator().manual_seed(seed))[:most]
+        x = x[torch.unravel_index(chosen, x.shape[:-trailing])]
+    return x.reshape(min(count, most), -1)

@@ -1,0 +1,71 @@
+"""Chooses the activations to hold in 8 bits: the most time won within a budget of error.
+
+A node gets faster only if all the tensors that it computes with are narrow. At a given price of
+error that is a closure problem, which a minimum cut solves; the price is found by bisection.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from ortools.graph.python import max_flow
+
+_BISECTIONS = 24
+
+
+class Offer(NamedTuple):
+    gain_ns: int
+    needs: frozenset[int]  # the tensors that must all be narrow
+
+
+def narrow_within(offers: Sequence[Offer], errors: Mapping[int, float], budget: float) -> set[int]:
+    """`errors` has the tensors that may be narrow. Those chosen sum to at most `budget`."""
+    usable = [
+        o
+        for o in offers
+        if o.gain_ns > 0 and all(errors.get(n, math.inf) <= budget for n in o.needs)
+    ]
+
+    def spent(chosen: set[int]) -> float:
+        return math.fsum(errors[each] for each in chosen)
+
+    everything = {tensor for offer in usable for tensor in offer.needs}
+    if spent(everything) <= budget:
+        return everything
+    # At this price, the whole budget costs all that there is to win.
+    high = math.log(sum(offer.gain_ns for offer in usable) / budget) + 1
+    low, chosen = high - 30, set[int]()
+    for _ in range(_BISECTIONS):
+        middle = (low + high) / 2
+        tried = _worth_their_price(
+            usable, {n: errors[n] * math.exp(middle) for n in sorted(everything)}
+        )
+        if spent(tried) <= budget:
+            high, chosen = middle, tried
+        else:
+            low = middle
+    # Between two prices the choice jumps, and what is left of the budget may buy some more.
+    left = budget - spent(chosen)
+    for offer in sorted(usable, key=lambda o: spent(set(o.needs - chosen)) / o.gain_ns):
+        if (cost := spent(set(offer.needs - chosen))) <= left:
+            chosen |= offer.needs
+            left -= cost
+    return chosen
+
+
+def _worth_their_price(offers: Sequence[Offer], prices: Mapping[int, float]) -> set[int]:
+    never = 1 + sum(offer.gain_ns for offer in offers)
+    source, sink = 0, 1
+    vertex = {tensor: 2 + n for n, tensor in enumerate(prices)}
+    arcs = [(vertex[tensor], sink, min(round(price), never)) for tensor, price in prices.items()]
+    for number, offer in enumerate(offers, 2 + len(prices)):
+        arcs.append((source, number, offer.gain_ns))
+        arcs += [(number, vertex[tensor], never) for tensor in sorted(offer.needs)]
+    network = max_flow.SimpleMaxFlow()
+    network.add_arcs_with_capacity(*np.array(arcs, dtype=np.int64).T)
+    network.solve(source, sink)
+    taken = set(network.get_source_side_min_cut())
+    return {tensor for tensor in prices if vertex[tensor] in taken}

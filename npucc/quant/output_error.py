@@ -1,0 +1,74 @@
+"""One number for how far results are from the float model's: a relative RMS error.
+
+Each element's error is weighed against the size of its own row, column or channel. Over the whole
+tensor, large channels would hide that small ones are lost.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from npucc.artifact.signature import Signature
+from npucc.runtime.structure import leaves
+from npucc_ir.graph import Graph, Value
+
+_MIN_ELEMENTS = 8  # a slice with fewer may be small by chance
+_SENTINEL = 1e30
+
+
+def output_shares(graph: Graph, signature: Signature) -> dict[Value, float]:
+    """Each field of the result counts once, however many tensors it holds, as a cache does."""
+    result = signature.result
+    fields = result.get("items") or [part for _, part in result.get("fields", ())] or [result]
+    groups = [[leaf["tensor"] for leaf in leaves(each) if "tensor" in leaf] for each in fields]
+    groups.append(sorted(set(range(len(graph.outputs))).difference(*groups)))
+    shares: dict[Value, float] = defaultdict(float)
+    for group in groups:
+        for value in (graph.outputs[slot] for slot in group):
+            if value.producer and value.type.elements:
+                shares[value] = max(shares[value], 1 / len(group))
+    return dict(shares)
+
+
+def _ordinary(x: Tensor) -> Tensor:
+    """Infinities and mask sentinels would swamp every sum."""
+    real = torch.view_as_real(x) if x.is_complex() else x
+    return torch.where(real.abs() < _SENTINEL, real.float(), 0)
+
+
+def element_weights(expected: Sequence[Tensor]) -> Tensor:
+    """One over the size that an error in each element is weighed against, from some samples."""
+    first = _ordinary(expected[0])
+    squares, total = torch.zeros_like(first), 0.0
+    for sample in map(_ordinary, expected):
+        squares.addcmul_(sample, sample, value=1 / len(expected))
+        total += float(sample.mean()) / len(expected)
+    whole = float(squares.mean())
+    spread = whole - total**2 if first.numel() * len(expected) >= _MIN_ELEMENTS else whole
+    spread = max(spread, whole * 1e-2) or 1.0
+    sizes = torch.tensor(spread)
+    for axis, length in enumerate(first.shape):
+        if length > 1 and first.numel() // length * len(expected) >= _MIN_ELEMENTS:
+            others = [n for n in range(first.dim()) if n != axis]
+            own = squares.mean(others, keepdim=True) if others else squares
+            sizes = torch.minimum(sizes, torch.where(own > 0, own.clamp(min=spread * 1e-8), spread))
+    return sizes.rsqrt_()
+
+
+def relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """An element that is lost counts as lost, and no more. Of integers, the share that differ."""
+    if not (expected[0].is_floating_point() or expected[0].is_complex()):
+        return sum(
+            float((a != e).float().mean()) for a, e in zip(actual, expected, strict=True)
+        ) / len(actual)
+    weights = element_weights(expected)
+    squares = (
+        (_ordinary(a) - _ordinary(e)).mul_(weights).square_().clamp_(max=4).mean()
+        for a, e in zip(actual, expected, strict=True)
+    )
+    return math.sqrt(sum(map(float, squares)) / len(actual))

@@ -1,0 +1,125 @@
+"""What calibration may use: memory, a scratch folder, cores and perhaps a GPU.
+
+None of them changes the result, except the GPU. How a kernel splits its work over threads changes
+its rounding, so kernels run on one thread each, and whole tasks are spread over the cores.
+"""
+
+from __future__ import annotations
+
+import itertools
+import tempfile
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from npucc_ir.diagnostics import Code, error
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Resources:
+    def __init__(
+        self, pool: ThreadPoolExecutor, workers: int, scratch: Path, room: int, device: torch.device
+    ) -> None:
+        self.device = device
+        self._pool = pool
+        self._workers = workers
+        self._scratch = scratch
+        self._room = room  # bytes that held tensors may still take
+        self._room_lock = threading.RLock()
+        self._file_numbers = itertools.count()
+        self._owner = threading.current_thread()
+
+    def map(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+        """In order, and few at a time. Inside a task, it runs the tasks itself."""
+        items = list(items)
+        if len(items) == 1 or self._workers == 1 or threading.current_thread() is not self._owner:
+            yield from map(function, items)
+            return
+        running: deque[Future[R]] = deque()
+        for item in items:
+            running.append(self._pool.submit(function, item))
+            if len(running) > self._workers:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+
+    def hold(self, tensor: Tensor) -> Held:
+        """Keep a tensor in memory while there is room, and otherwise in the scratch folder."""
+        with self._room_lock:
+            fits = tensor.nbytes <= max(self._room, 0)
+            self._room -= tensor.nbytes * fits
+        # Dense either way, since strides steer kernels too.
+        tensor = tensor.resolve_conj().resolve_neg().contiguous()
+        if fits:
+            held = Held(lambda: tensor)
+            weakref.finalize(held, self._release, tensor.nbytes)
+            return held
+        path = self._scratch / str(next(self._file_numbers))
+        shape, dtype, size = tensor.shape, tensor.dtype, tensor.nbytes
+        try:
+            path.write_bytes(tensor.view(-1).view(torch.uint8).numpy().data)
+        except OSError as failure:
+            message = f"can't write scratch data in {self._scratch.parent}: {failure.strerror}"
+            raise error(
+                Code.WRITE_FAILED, message, help="free some space, or raise --memory-limit"
+            ) from None
+        held = Held(
+            lambda: torch.from_file(str(path), size=size, dtype=torch.uint8).view(dtype).view(shape)
+        )
+        weakref.finalize(held, path.unlink, missing_ok=True)
+        return held
+
+    def _release(self, size: int) -> None:
+        with self._room_lock:
+            self._room += size
+
+
+class Held:
+    """A tensor that may be on disk. It is mapped only while the result of `get` lives."""
+
+    def __init__(self, get: Callable[[], Tensor]) -> None:
+        self.get = get
+
+
+@contextmanager
+def single_threaded_kernels() -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@contextmanager
+def open_resources(room: int, workers: int, device: str, near: Path | None) -> Iterator[Resources]:
+    """The scratch folder goes `near` the output, where there is known to be space for a model."""
+    try:
+        scratch = tempfile.TemporaryDirectory(prefix=".npucc-", dir=near)
+    except OSError as failure:
+        raise error(
+            Code.WRITE_FAILED, f"can't write in {near or tempfile.gettempdir()}: {failure.strerror}"
+        ) from None
+    with (
+        scratch as folder,
+        ThreadPoolExecutor(workers, initializer=_start_worker) as pool,
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+    ):
+        yield Resources(pool, workers, Path(folder), room, torch.device(device))
+
+
+def _start_worker() -> None:
+    torch.set_num_threads(1)
+    torch.set_grad_enabled(False)

@@ -1,0 +1,158 @@
+"""How much error in the results comes of holding each activation in 8 bits.
+
+A random direction in the results is carried back through the graph, node by node. Its product
+with a tensor's rounding error is that error's effect, to first order, through all that follows.
+So one pass forwards and one backwards measure every tensor.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor
+
+from npucc.artifact.manifest import Encoding
+from npucc.quant.in_float import is_weighted_linear, with_constants
+from npucc.quant.output_error import element_weights
+from npucc.quant.resources import Held, Resources
+from npucc.quant.sweep import Column, Visit, variables
+from npucc.quant.weight_rows import WeightRows
+from npucc.runtime.constants import evaluate
+from npucc.runtime.kernels import run_kernel
+from npucc.runtime.quantized import quantize
+from npucc.runtime.torch_types import widened
+from npucc_ir import ops
+from npucc_ir.graph import Graph, Node, Value
+
+
+def sensitivities(
+    graph: Graph,
+    visits: Iterable[Visit],
+    shares: Mapping[Value, float],
+    narrow: Mapping[Value, Encoding],
+    resources: Resources,
+) -> dict[Value, float]:
+    """For each value of `narrow`, the square of the relative error that its encoding causes."""
+    tape: dict[Value, Column] = {}
+    for _, new, live in visits:
+        tape |= {value: live[value] for value in new}
+    backwards = _Backwards(tape, max(map(len, tape.values())), resources)
+    for value, share in shares.items():
+        backwards.seed(value, share)
+    errors = dict.fromkeys(narrow, 0.0)
+    for node in [*reversed(graph.nodes), None]:
+        for value in graph.inputs if node is None else node.results:
+            if value in narrow:
+                errors[value] = backwards.effect(value, narrow[value])
+        if node is not None:
+            backwards.step(node)
+    return errors
+
+
+class _Backwards:
+    def __init__(self, tape: dict[Value, Column], samples: int, resources: Resources) -> None:
+        self._tape = tape
+        self._numbers = range(samples)
+        self._resources = resources
+        self._gradients: dict[Value, list[Column]] = defaultdict(list)  # terms still to be summed
+        self._random = torch.Generator().manual_seed(0)
+
+    def seed(self, value: Value, share: float) -> None:
+        if value.dtype.is_float and value.type.elements:
+            weights = element_weights([held.get() for held in self._tape[value]])
+            weights *= math.sqrt(share / value.type.elements)
+            signs = (
+                torch.empty(value.shape).bernoulli_(generator=self._random) for _ in self._numbers
+            )
+            self._gradients[value].append(
+                [self._resources.hold(s.mul_(2).sub_(1).mul_(weights)) for s in signs]
+            )
+
+    def _gradient(self, value: Value, number: int) -> Tensor:
+        first, *rest = (column[number].get() for column in self._gradients[value])
+        return sum(rest, first)
+
+    def effect(self, value: Value, encoding: Encoding) -> float:
+        def on(number: int) -> float:
+            x = self._tape[value][number].get()
+            terms = (quantize(x, encoding).real() - x).mul_(self._gradient(value, number))
+            terms = torch.atleast_2d(terms.nan_to_num_(0, 0, 0))
+            # Errors in one channel may all point one way, as when it is rounded to zero.
+            by_channel = (
+                terms.sum([n for n in range(terms.dim()) if n != axis])
+                for axis in {1, terms.dim() - 1}
+            )
+            return max(float(sums.double().square().sum()) for sums in by_channel)
+
+        if not self._gradients.get(value):
+            return 0.0
+        return sum(self._resources.map(on, self._numbers)) / len(self._numbers)
+
+    def step(self, node: Node) -> None:
+        operands = [
+            v for v in dict.fromkeys(variables(node)) if v.dtype.is_float or v.dtype.is_complex
+        ]
+        results = [value for value in node.results if self._gradients.get(value)]
+        # A choice made on a tensor has no gradient, so the tensor counts as a result itself.
+        is_choice = any(
+            v.is_used and not (v.dtype.is_float or v.dtype.is_complex) for v in node.results
+        )
+        if operands and results:
+            try:
+                carry = (
+                    self._through_weight(node)
+                    if is_weighted_linear(node)
+                    else self._through_kernel(node, operands, results)
+                )
+                for value, column in zip(operands, zip(*carry, strict=True), strict=True):
+                    self._gradients[value].append(list(column))
+            except (RuntimeError, NotImplementedError):  # PyTorch can't differentiate it
+                is_choice = True
+        for value in operands if is_choice else ():
+            self.seed(value, 1)
+        for value in node.results:
+            del self._tape[value]
+            self._gradients.pop(value, None)
+
+    def _through_weight(self, node: Node) -> list[list[Held]]:
+        weight, resources = WeightRows(node.operands[1]), self._resources
+
+        def on(number: int) -> list[Held]:
+            gradient = self._gradient(node.result, number).to(resources.device)
+            parts = resources.map(
+                lambda rows: gradient[..., rows] @ weight.read(rows).to(gradient), weight.blocks
+            )
+            return [resources.hold(sum(parts, next(parts)).cpu())]
+
+        return list(resources.map(on, self._numbers))
+
+    def _through_kernel(
+        self, node: Node, operands: list[Value], results: list[Value]
+    ) -> list[list[Held]]:
+        def own(tensor: Tensor) -> Tensor:  # autograd refuses tensors made in inference mode
+            tensor = tensor.clone() if tensor.is_inference() else tensor.detach()
+            return tensor if isinstance(node.op, ops.Opaque) else widened(tensor)
+
+        merged = with_constants(node, lambda n: own(evaluate(node.operands[n])))
+
+        def on(number: int) -> list[Held]:
+            given = {value: own(self._tape[value][number].get()) for value in variables(node)}
+            leaves = [given[value].requires_grad_() for value in operands]
+            with torch.enable_grad():
+                made = dict(
+                    zip(
+                        node.results,
+                        run_kernel(node.op, merged([given[v] for v in variables(node)])),
+                        strict=True,
+                    )
+                )
+            directions = [self._gradient(value, number).to(made[value].dtype) for value in results]
+            found = torch.autograd.grad(
+                [made[v] for v in results], leaves, directions, materialize_grads=True
+            )
+            return [self._resources.hold(widened(each).nan_to_num(0, 0, 0)) for each in found]
+
+        return list(self._resources.map(on, self._numbers))

@@ -1,0 +1,67 @@
+"""Reads a weight as a matrix, some rows at a time, so that a large one is never whole in memory."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+
+from torch import Tensor
+
+from npucc.runtime.constants import evaluate
+from npucc.runtime.integer_weight import IntegerWeight, QuantizedSource, row_blocks
+from npucc.runtime.kernels import run_kernel
+from npucc_ir import ops
+from npucc_ir.graph import Value
+from npucc_ir.tensors import Derived, Weight
+
+_ELEMENTS_AT_ONCE = 1 << 22
+
+
+class WeightRows:
+    """The axes up to `channel_axis` are the rows, and the others the columns."""
+
+    def __init__(self, value: Value, channel_axis: int = 0) -> None:
+        self.value = value
+        self.rows = math.prod(value.shape[: channel_axis + 1])
+        self.columns = math.prod(value.shape[channel_axis + 1 :])
+        self.blocks = row_blocks(self.rows, self.columns, _ELEMENTS_AT_ONCE)
+        self._channel_axis = channel_axis
+
+    def read(self, rows: slice) -> Tensor:
+        """In float32. It may be the model's own memory, so it is never written to."""
+        if (given := self.given) is not None:
+            return given.take(rows).real()
+        part = _some_rows(self.value, rows) if self._channel_axis == 0 else None
+        if part is None:
+            return self._whole[rows].float()
+        return part.reshape(len(part), self.columns).float()
+
+    @cached_property
+    def given(self) -> IntegerWeight | None:
+        """Its integers, if the checkpoint was already quantized."""
+        source = quantized_source(self.value)
+        return source.read() if source and self._channel_axis == 0 else None
+
+    @cached_property
+    def _whole(self) -> Tensor:
+        return evaluate(self.value).reshape(self.rows, self.columns)
+
+
+def quantized_source(value: Value) -> QuantizedSource | None:
+    load = value.data.load if isinstance(value.data, Weight) else None
+    return load if isinstance(load, QuantizedSource) else None
+
+
+def _some_rows(value: Value, rows: slice) -> Tensor | None:
+    """None if they can't be had without computing all rows."""
+    if not isinstance(value.data, Derived):
+        return evaluate(value)[rows]  # a checkpoint is mapped, so only these rows are read
+    if not isinstance(value.data.op, ops.Elementwise):
+        return None
+    operands = []
+    for operand in value.data.operands:
+        has_rows = operand.rank == value.rank and operand.shape[0] == value.shape[0]
+        if (part := _some_rows(operand, rows) if has_rows else evaluate(operand)) is None:
+            return None
+        operands.append(part)
+    return run_kernel(value.data.op, operands)[0]

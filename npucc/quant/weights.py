@@ -1,0 +1,146 @@
+"""Quantizes one weight, and corrects the biases beside it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from npucc.options import Options
+from npucc.quant.gptq import Feedback, round_with_feedback
+from npucc.quant.grid import choose_grid
+from npucc.quant.layer_inputs import LayerInputs, multiplies_rows, row_count
+from npucc.quant.planning import WeightSettings
+from npucc.quant.resources import Held, Resources
+from npucc.quant.sweep import Column
+from npucc.quant.weight_rows import WeightRows
+from npucc.runtime.constants import evaluate
+from npucc.runtime.integer_weight import IntegerWeight
+from npucc.runtime.kernels import run_kernel
+from npucc_ir import ops
+from npucc_ir.diagnostics import Code, NpuccError, Place, error
+from npucc_ir.graph import Node, Value
+
+# A mean over fewer rows says more about those rows than about the data.
+_MIN_ROWS = 64
+
+Use = tuple[Node, Column]  # a layer, and its first operand on every sample
+
+
+@dataclass(frozen=True)
+class RoundedWeight:
+    """Its codes wait, perhaps on disk, until the artifact is written."""
+
+    method: str  # nearest, gptq, or checkpoint if it came quantized
+    biases: dict[Value, Tensor]
+    _codes: Held
+    _rest: IntegerWeight
+
+    @staticmethod
+    def of(
+        weight: IntegerWeight, method: str, biases: dict[Value, Tensor], resources: Resources
+    ) -> RoundedWeight:
+        rest = weight._replace(codes=torch.empty(0))
+        return RoundedWeight(method, biases, resources.hold(weight.codes), rest)
+
+    def get(self) -> IntegerWeight:
+        return self._rest._replace(codes=self._codes.get())
+
+
+def round_weight(
+    weight: WeightRows,
+    uses: Sequence[Use],
+    settings: WeightSettings,
+    options: Options,
+    resources: Resources,
+) -> RoundedWeight:
+    if weight.given is not None:
+        return RoundedWeight.of(weight.given, "checkpoint", {}, resources)
+    nodes = [node for node, _ in uses]
+    has_data = sum(row_count(node) * len(column) for node, column in uses if node.macs) >= _MIN_ROWS
+    to_correct = [
+        use for use in uses if options.bias_correction and has_data and _owns_bias(use[0], nodes)
+    ]
+    importance, feedback = None, None
+    # A table's rows are results themselves, so no layer's inputs may weigh their columns.
+    if all(map(multiplies_rows, nodes)):
+        inputs = LayerInputs(uses, resources)
+        if settings.bits == 4 and has_data:
+            importance = inputs.energy + inputs.energy.median() / 10
+        has_enough = inputs.count >= max(inputs.columns, _MIN_ROWS)
+        if has_enough if settings.gptq is None else settings.gptq:
+            feedback = inputs.feedback(about_mean=len(to_correct) == len(uses))
+    integers = _rounded(weight, nodes[0], settings, importance, feedback, resources)
+    biases = _corrected_biases(weight, integers, to_correct, resources)
+    return RoundedWeight.of(integers, "gptq" if feedback else "nearest", biases, resources)
+
+
+def not_finite(node: Node) -> NpuccError:
+    message = f"a weight of {node.name} holds NaN or infinity, which can't be quantized"
+    help = f"check the checkpoint, or keep it in float with --ignore {node.name}"
+    return error(Code.BAD_WEIGHT, message, places=[Place.of(node)], help=help)
+
+
+def _rounded(
+    weight: WeightRows,
+    node: Node,
+    settings: WeightSettings,
+    importance: Tensor | None,
+    feedback: Sequence[Feedback] | None,
+    resources: Resources,
+) -> IntegerWeight:
+    def block(rows: slice) -> IntegerWeight:
+        real = weight.read(rows).to(resources.device)
+        grid = choose_grid(real, settings.bits, settings.group_size, importance)
+        if not grid.scales.isfinite().all():
+            raise not_finite(node)
+        levels = grid.levels()
+        return grid.encode(
+            round_with_feedback(real, levels, feedback) if feedback else levels.nearest(real)
+        )
+
+    return IntegerWeight.stacked(list(resources.map(block, weight.blocks)))
+
+
+def _owns_bias(node: Node, sharers: Sequence[Node]) -> bool:
+    """Whether it has a constant bias that only layers with this weight use."""
+    if not isinstance(node.op, ops.Linear | ops.Convolution) or len(node.operands) < 3:
+        return False
+    x, _, bias = node.operands
+    is_own = all(user in sharers and user.operands[-1] is bias for user in bias.users)
+    return bias.is_constant and not x.is_constant and node.macs > 0 and is_own
+
+
+def _corrected_biases(
+    weight: WeightRows, integers: IntegerWeight, uses: Sequence[Use], resources: Resources
+) -> dict[Value, Tensor]:
+    """Rounding shifts each channel's mean, and the bias shifts it back."""
+    shifts: dict[Value, list[Tensor]] = {}
+    for node, column in uses:
+        shift = _mean_shift(weight, integers, node, column, resources)
+        shifts.setdefault(node.operands[2], []).append(shift.nan_to_num(0, 0, 0))
+    return {
+        bias: evaluate(bias).float() + torch.stack(each).mean(0) for bias, each in shifts.items()
+    }
+
+
+def _mean_shift(
+    weight: WeightRows, integers: IntegerWeight, node: Node, column: Column, resources: Resources
+) -> Tensor:
+    def lost(rows: slice) -> Tensor:
+        return weight.read(rows) - integers.take(rows).real()
+
+    is_linear = isinstance(node.op, ops.Linear)
+    by_sample = resources.map(
+        lambda held: (
+            (held.get().reshape(-1, weight.columns) if is_linear else held.get()).float().mean(0)
+        ),
+        column,
+    )
+    mean = sum(by_sample, next(by_sample)) / len(column)
+    if is_linear:
+        return torch.cat(list(resources.map(lambda rows: lost(rows) @ mean, weight.blocks)))
+    filters = lost(slice(None)).reshape(weight.value.shape)
+    return run_kernel(node.op, [mean[None], filters])[0][0].flatten(1).mean(1)
