@@ -6,12 +6,11 @@ import torch
 
 from npucc.fold.driver import Declined, Replacement, Rewriter, rule
 from npucc.fold.elements import Rearrangement, transposition
-from npucc.fold.masks import with_sinks
+from npucc.fold.masks import regrouped, with_sinks
 from npucc.fold.match import made_by
 from npucc.fold.scores import (
     additive_mask,
     before_cast_or_regrouping,
-    regrouped,
     trace_scores,
     without_sinks,
 )

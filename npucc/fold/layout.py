@@ -75,6 +75,37 @@ def slice_of_concat(b: Rewriter, op: ops.Slice, x: Value) -> Replacement:
     return b.slice(joined.operands[index], op.axis, op.start - start, op.stop - start, op.step)
 
 
+@rule(ops.Slice, fuses=False)
+def whole_parts_of_concat(b: Rewriter, op: ops.Slice, x: Value) -> Replacement:
+    """Filling a buffer piece by piece leaves a slice of the last concatenation in each."""
+    joined = made_by(x, ops.Concat)
+    if not joined or (joined.op.axis, op.step) != (op.axis, 1) or len(joined.operands) > 3:
+        return None
+    edges = list(accumulate((part.shape[op.axis] for part in joined.operands), initial=0))
+    if op.start not in edges or op.stop not in edges or op.start == op.stop:
+        return None
+    return b.concat(joined.operands[edges.index(op.start) : edges.index(op.stop)], op.axis)
+
+
+def _is_read_once(value: Value) -> bool:
+    return value.has_one_user and sum(map(len, value.users.values())) == 1
+
+
+@rule(ops.Concat, fuses=False)
+def concat_chain(b: Rewriter, op: ops.Concat, *parts: Value) -> Replacement:
+    """Only the last of a chain is rewritten, so that a long one takes linear time."""
+    if any(user.op == op or isinstance(user.op, ops.Slice) for user in b.root.users):
+        return None
+    flat, waiting = [], list(reversed(parts))
+    while waiting:
+        part = waiting.pop()
+        if part.producer and part.producer.op == op and _is_read_once(part):
+            waiting += reversed(part.producer.operands)
+        else:
+            flat.append(part)
+    return b.concat(flat, op.axis) if flat != list(parts) else None
+
+
 @rule(ops.Concat, fuses=False)
 def rejoined_pieces(b: Rewriter, op: ops.Concat, *parts: Value) -> Replacement:
     """Pieces of one tensor, put back together as they were."""

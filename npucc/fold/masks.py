@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npucc.fold.driver import Declined, Replacement, Rewriter, rule
-from npucc.fold.match import either_order, made_by, scalar, static_array
+from npucc.fold.match import before_reshape, either_order, made_by, scalar, static_array
 from npucc.fold.ranges import plan_ranges
 from npucc_ir import ops
 from npucc_ir.builder import literal
 from npucc_ir.graph import Value
-from npucc_ir.types import DType
+from npucc_ir.types import DType, Shape
 
 # A score this low has no weight beside any ordinary one.
 MASKING = -9e3
@@ -62,9 +62,9 @@ class _Factors:
             and cast.x.dtype.bits < value.dtype.bits
         ):
             self.add_term(b, cast.x, depth + 1)
-        elif total := made_by(value, ops.Add):
+        elif terms := _terms(b, value):
             self.is_sum = True
-            for operand in total.operands:
+            for operand in terms:
                 self.add_term(b, operand, depth + 1)
         elif choice := made_by(value, ops.Where):
             for hides_where, (filled, kept) in zip(
@@ -89,6 +89,24 @@ def before_broadcast(value: Value) -> Value:
             break
         value = move.x
     return value
+
+
+def regrouped(b: Rewriter, x: Value, batch: Shape, wanted: Shape) -> Value:
+    """`x`, which broadcasts over `batch`, for the same matrices grouped as `wanted`."""
+    x = b.with_rank(x, max(x.rank, 2))
+    if batch == wanted:
+        return x
+    if math.prod(x.shape[:-2]) == 1:
+        return b.reshape(x, x.shape[-2:])
+    return b.reshape(b.expand(x, batch + x.shape[-2:]), wanted + x.shape[-2:])
+
+
+def _terms(b: Rewriter, value: Value) -> list[Value]:
+    """The terms of a sum, also of one that was made with batch and heads in a single axis."""
+    whole = before_reshape(value)
+    if not (total := made_by(whole, ops.Add)) or whole.shape[-2:] != value.shape[-2:]:
+        return []
+    return [regrouped(b, term, whole.shape[:-2], value.shape[:-2]) for term in total.operands]
 
 
 def _factor(b: Rewriter, mask: Value) -> _Factors:

@@ -35,6 +35,8 @@ PASSES: dict[str, list[Rule]] = {
     "clean-up": [],
     "fuse": [*norms.RULES, *activations.RULES, *rope.RULES, attention.attention, *experts.RULES],
     "refine": [
+        layout.whole_parts_of_concat,
+        layout.concat_chain,
         *linear.RULES,
         linear.whole_patch_conv,
         activations.gated_mlp,

@@ -132,8 +132,8 @@ def rope_complex(b: Rewriter, op: ops.Opaque, *operands: Value) -> Replacement:
     """`view_as_real(view_as_complex(x) * rotations)`."""
     multiplied = op.label == "aten::view_as_real" and opaque_arguments(operands[0], "aten::mul")
     factors = [each for each in (multiplied or {}).values() if isinstance(each, Value)]
-    result = b.root.result
     for packed, rotations in either_order(*factors) if len(factors) == 2 else ():
+        result = b.root.result
         viewed = opaque_arguments(packed, "aten::view_as_complex")
         if not viewed or viewed["self"].type != result.type or result.rank < 2:
             continue

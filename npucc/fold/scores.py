@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 
 from npucc.fold.driver import Declined, Rewriter
-from npucc.fold.masks import ABSORBING, MASKING, before_broadcast
+from npucc.fold.masks import ABSORBING, MASKING, before_broadcast, regrouped
 from npucc.fold.match import (
     affine_step,
     before_float_casts,
@@ -126,16 +125,6 @@ def trace_scores(value: Value) -> Scores | None:
         if not scores.step_back():
             return None
     return None
-
-
-def regrouped(b: Rewriter, x: Value, batch: Shape, wanted: Shape) -> Value:
-    """`x`, which broadcasts over `batch`, for the same matrices grouped as `wanted`."""
-    x = b.with_rank(x, max(x.rank, 2))
-    if batch == wanted:
-        return x
-    if math.prod(x.shape[:-2]) == 1:
-        return b.reshape(x, x.shape[-2:])
-    return b.reshape(b.expand(x, batch + x.shape[-2:]), wanted + x.shape[-2:])
 
 
 def additive_mask(b: Rewriter, steps: list[_MaskStep], batch: Shape, dtype: DType) -> Value | None:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 from torch._C import DispatchKey, DispatchKeySet
+from torch.jit._fuser import optimized_execution
 
 from npucc.artifact.signature import Signature, Write, name_arguments
 from npucc.frontend.aliasing import Slot
@@ -62,6 +63,8 @@ def capture(
             raise
         except Exception as failure:
             raise _forward_failure(failure, trace.sites) from failure
+        if trace.failure is not None:
+            raise trace.failure
         state = tensors.state(recorder.stand_in)
         signature = call.finish(positional, result, state, recorder)
         warnings += [*trace.warnings.values(), *tensors.changed_attributes()]
@@ -150,6 +153,7 @@ def _capturing(trace: Trace) -> Iterator[None]:
             torch._C._ExcludeDispatchKeyGuard(DispatchKeySet(DispatchKey.ADInplaceOrView)),
             torch.random.fork_rng(devices=[]),
             torch.compiler.set_stance("force_eager"),  # for compiled parts, and `torch.cond`
+            optimized_execution(False),  # a fused script would go round the dispatcher
         ):
             yield
     finally:

@@ -80,7 +80,7 @@ def _import_call(graph: Graph, node: fx.Node, args: Any, kwargs: Any) -> Any:
         return None  # a question about shapes, which capture has answered
     arguments = bind_arguments(node.target, args, kwargs)
     try:
-        results = iter(lower(b, node.target, arguments))
+        results = iter(lower(b, node.target, arguments, _unread_results(node)))
     except Unsupported as refusal:
         b.roll_back()
         results = iter(_opaque(b, node, node.target, arguments, str(refusal)))

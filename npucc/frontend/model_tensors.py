@@ -50,6 +50,9 @@ class ModelTensors:
         self, tensor: Tensor, name: str = "", *, role: Role | None = None, load: Any = None
     ) -> StandIn:
         if id(tensor) not in self._held:
+            if nn.parameter.is_lazy(tensor):
+                message = f"{name} belongs to a lazy module, and has no shape yet"
+                raise error(Code.NOT_CAPTURABLE, message, help="call the model once first")
             data = tensor.computed() if isinstance(tensor, StandIn) else tensor
             if data.layout is not torch.strided or data.is_quantized:
                 kind = "quantized" if data.is_quantized else "sparse"
@@ -77,6 +80,9 @@ class ModelTensors:
             self._attributes = [dict(vars(module)) for _, module in self._modules]
             yield
         finally:
+            for table, name, held in self._placed:
+                if not isinstance(table, dict):  # a script module keeps its tables in C++
+                    table[name] = held.original
             for container, contents in saved:
                 container.clear()
                 refill = "extend" if isinstance(container, list | deque) else "update"
@@ -122,7 +128,7 @@ class ModelTensors:
             if held.slot.writes:
                 self._refuse_shared_storage(held)
         for table, name, held in self._placed:
-            now = table.get(name)
+            now = table[name] if name in table else None  # noqa: SIM401 (a script's has no `get`)
             if isinstance(now, Tensor) and now is not held.stand_in:
                 changed[held.slot.first_node] = stand_in(now).slot.node
         state = {old: new for old, new in changed.items() if old.users and old is not new}

@@ -20,7 +20,6 @@ from npucc.frontend.lower import is_taken_whole
 from npucc.frontend.stand_in import StandIn
 from npucc.frontend.trace import Trace, bind_arguments, layout_of
 from npucc.runtime.kernels.host import written_arguments
-from npucc_ir.diagnostics import Code, NpuccError, error, location
 
 aten = torch.ops.aten
 
@@ -43,6 +42,7 @@ class Recorder(TorchDispatchMode):
     def __init__(self, trace: Trace, adopt: Callable[[Tensor], StandIn]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.trace = trace
+        self.refusal = trace.refusal
         self._adopt = adopt
         self._written: list[Slot] = []
         self._special: dict[OpOverload, Callable[..., Any]] = {
@@ -75,10 +75,6 @@ class Recorder(TorchDispatchMode):
 
     def read(self, tensor: Tensor) -> Tensor:
         return self.trace.read(self.node(tensor))
-
-    def refusal(self, what: str, remedy: str) -> NpuccError:
-        place = location(*self.trace.sites.current())
-        return error(Code.NOT_CAPTURABLE, f"{what}, in {place}", help=remedy)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunction():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,6 +11,21 @@ import torch
 from npucc.frontend.aliasing import Slot
 from npucc.frontend.layouts import map_nested
 from npucc.frontend.searched_lists import SearchedList, only_searches_the_list
+
+
+@dataclass(frozen=True)
+class _Address:
+    """Tells whether two tensors start at one place, and how they are aligned, but leads nowhere."""
+
+    storage: Slot
+    offset: int
+
+    def __mod__(self, alignment: int) -> int:
+        return self.offset % alignment
+
+    def __index__(self) -> int:
+        remedy = "register the computation as a torch.library custom op"
+        raise self.storage.trace.refusal("data_ptr exposes a tensor's memory", remedy)
 
 
 class StandIn(torch.Tensor):
@@ -23,6 +39,7 @@ class StandIn(torch.Tensor):
         stand_in = torch.Tensor._make_wrapper_subclass(
             cls, shape, strides, offset, dtype=dtype, device=torch.device("cpu")
         )
+        torch._C._set_throw_on_mutable_data_ptr(stand_in)  # C++ would follow a null pointer
         stand_in.slot = slot
         return stand_in
 
@@ -38,6 +55,9 @@ class StandIn(torch.Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         return self.clone()
 
+    def data_ptr(self) -> Any:
+        return _Address(self.slot.root, self.slot.layout.offset * self.element_size())
+
     # The rest serves a stand-in that outlives its capture, in an `lru_cache` for example.
 
     def computed(self) -> torch.Tensor:
@@ -46,9 +66,16 @@ class StandIn(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = map_nested(
-            (args, kwargs or {}), StandIn, lambda each: each.computed().clone()
-        )
+        if func is torch.ops.aten._has_compatible_shallow_copy_type.default:  # `become` asks it
+            return True
+
+        def real(stand_in: StandIn) -> torch.Tensor:
+            if not stand_in.slot.trace.is_finished:
+                what = f"{func.name()} runs where capture can't follow, such as in another thread"
+                raise stand_in.slot.trace.refusal(what, "compute in the thread that calls forward")
+            return stand_in.computed().clone()
+
+        args, kwargs = map_nested((args, kwargs or {}), StandIn, real)
         return func(*args, **kwargs)
 
     def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator as python_operators
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -16,7 +17,7 @@ from torch._ops import OpOverload
 from npucc.frontend.callsite import CallSites
 from npucc.frontend.layouts import Layout, LayoutInference, map_nested
 from npucc.runtime.kernels.host import call_functionally, written_arguments
-from npucc_ir.diagnostics import Code, Diagnostic, NpuccError, diagnostic, error, location
+from npucc_ir.diagnostics import Code, Diagnostic, NpuccError, describe, diagnostic, error, location
 
 aten = torch.ops.aten
 
@@ -59,6 +60,8 @@ class Trace:
         self.infer = LayoutInference()
         self.warnings: dict[str, Diagnostic] = {}
         self.is_finished = False
+        # Kept, because a model that catches it goes on down a path that real calls may not take.
+        self.failure: NpuccError | None = None
         self._values: dict[fx.Node, Any] = {}
         self._guarded: set[fx.Node] = set()
 
@@ -71,6 +74,19 @@ class Trace:
         )
         node.meta.update(source=source, layout=layout, weighted=source.role is Role.WEIGHT)
         return node
+
+    def refusal(self, what: str, remedy: str, code: Code = Code.NOT_CAPTURABLE) -> NpuccError:
+        self.failure = error(code, f"{what}, in {location(*self.sites.current())}", help=remedy)
+        return self.failure
+
+    @contextmanager
+    def _depending_on_values(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as failure:
+            remedy = "test for the condition, or compile with an example that doesn't raise"
+            self.refusal(f"forward catches {describe(failure)}, which depends on values", remedy)
+            raise
 
     def constant(self, tensor: torch.Tensor) -> fx.Node:
         return self.leaf(Source("", Role.STRUCTURE, lambda: tensor), Layout.dense(tensor))
@@ -111,19 +127,23 @@ class Trace:
         self, operator: OpOverload, args: Any, kwargs: Any, failure: Exception
     ) -> Any:
         """The shapes depend on data, or there is no shape-only kernel, or the call is bad."""
+        is_dynamic, earlier = torch.Tag.dynamic_output_shape in operator.tags, self.failure
         try:
             real = map_nested((args, kwargs), fx.Node, self.value)
         except NpuccError:  # the weights are missing
-            if torch.Tag.dynamic_output_shape in operator.tags:
+            if is_dynamic:
                 raise
+            self.failure = earlier
             if operator.namespace == "aten" and not isinstance(failure, NotImplementedError):
                 raise failure from None
             real = map_nested((args, kwargs), fx.Node, _zeros)
-        results = _run(operator, *real)
+        is_bad_call = not is_dynamic and not isinstance(failure, NotImplementedError)
+        with nullcontext() if is_bad_call else self._depending_on_values():
+            results = _run(operator, *real)
         layouts = map_nested(results, torch.Tensor, Layout.dense)
         node = self._add(operator, args, kwargs)
         node.meta["checks_shape"] = True
-        if torch.Tag.dynamic_output_shape in operator.tags:
+        if is_dynamic:
             self._warn_if_weighted(node)
         return self._unpack(node, layouts)
 
@@ -151,14 +171,13 @@ class Trace:
         for each in self._unevaluated(node):
             if each.op == "call_function":
                 args, kwargs = map_nested((each.args, each.kwargs), fx.Node, self._values.get)
-                self._values[each] = _run(each.target, args, kwargs)
+                with self._depending_on_values():
+                    self._values[each] = _run(each.target, args, kwargs)
             elif each.meta["source"].load is None:
-                raise error(
-                    Code.NO_WEIGHTS,
-                    f"Python reads a value that depends on {each.meta['source'].name}, which has"
-                    f" no data, in {location(*self.sites.current())}",
-                    help="this model can only be captured with its weights",
-                )
+                name = each.meta["source"].name
+                what = f"Python reads a value that depends on {name}, which has no data"
+                remedy = "this model can only be captured with its weights"
+                raise self.refusal(what, remedy, Code.NO_WEIGHTS)
             else:
                 self._values[each] = each.meta["source"].load()
         return self._values[node]

@@ -207,3 +207,23 @@ def test_sinks_are_keys_that_every_query_sees(masked, count):
     assert node.macs == 2 * 4 * 16 * (pairs + N * count)
     assert (node.operands[1].shape[1], node.operands[3].shape[2]) == (2, 1)
     assert_matches(artifact, model, *qkv(2), torch.stack([COLUMN >= 3, COLUMN < 9]))
+
+
+def test_windows_written_into_a_buffer_are_one_op():
+    def forward(q, k, v):
+        result = torch.zeros_like(q)
+        for window in (slice(0, 2), slice(2, 7), slice(7, 9), slice(9, N)):
+            result[:, :, window] = sdpa(q[:, :, window], k[:, :, window], v[:, :, window])
+        return result
+
+    assert check(forward, *qkv()) == {"attention": 1}
+
+
+def test_the_masks_of_multihead_attention_become_ranges_and_padding():
+    def forward(m, x, padding):
+        return m.heads(x, x, x, padding, need_weights=False, attn_mask=~CAUSAL)[0]
+
+    model = Net(forward, heads=torch.nn.MultiheadAttention(8, 4, batch_first=True))
+    artifact = compile_exact(model, randn(2, N, 8), torch.zeros(2, N, dtype=torch.bool))
+    assert attention_of(artifact).op.ranges == (Range(0, N, 0, N, True),)
+    assert_matches(artifact, model, randn(2, N, 8), torch.stack([COLUMN == 3, COLUMN > 8]))

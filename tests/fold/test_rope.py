@@ -96,3 +96,15 @@ def test_other_pairings_are_declined_with_a_reason(rotate):
     assert "rope" not in check(almost, *inputs)
     last = compile_exact(stateless(almost), *inputs).report.nodes[-1]
     assert "paired neither" in last.declined_folds["rope"]
+
+
+@pytest.mark.parametrize("halves", [(slice(0, 2), slice(2, 4)), (slice(0, 4, 2), slice(1, 4, 2))])
+def test_halves_written_into_a_buffer(halves):
+    def forward(x, cos, sin):
+        result, (low, high) = torch.empty_like(x), (x[..., half] for half in halves)
+        result[..., halves[0]] = low * cos - high * sin
+        result[..., halves[1]] = low * sin + high * cos
+        return result
+
+    kinds = check(forward, randn(2, 5, 4), randn(5, 2), randn(5, 2))
+    assert (kinds["rope"], kinds["mul"]) == (1, 0)

@@ -99,6 +99,11 @@ def slice_scatter(
     if step == 1:
         parts = [b.slice(x, dim, 0, start), b.promoted(src), b.slice(x, dim, end, size)]
         return b.concat(parts, dim)
+    if size % step == 0 and src.shape[dim] == size // step:  # one column of rows `step` long
+        axis = dim % x.rank
+        rows = b.reshape(x, (*x.shape[:axis], size // step, step, *x.shape[axis + 1 :]))
+        column = b.unsqueeze(src, axis + 1)
+        return b.reshape(slice_scatter(b, rows, column, axis + 1, start, start + 1, 1), x.shape)
     positions = np.arange(size)
     positions[start:end:step] = size + np.arange(src.shape[dim])
     return b.take(b.concat([x, b.promoted(src)], dim), dim, positions)

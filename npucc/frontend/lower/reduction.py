@@ -125,7 +125,7 @@ def _over_last_axes(b: Lowerer, op: ops.Op, x: Value, axes: int, parameters: lis
     return b.reshape(b(op, b.flatten(x, x.rank - axes, x.rank), *parameters), x.shape)
 
 
-@lowers("layer_norm")
+@lowers("layer_norm native_layer_norm", first_only=True)
 def layer_norm(
     b: Lowerer,
     x: Value,
@@ -153,6 +153,27 @@ def group_norm(
     b: Lowerer, x: Value, num_groups: int, weight: Value | None, bias: Value | None, eps: float
 ) -> Value:
     return b(ops.GroupNorm(num_groups, eps), x, *_parameters(b, weight, bias))
+
+
+@lowers("native_group_norm", first_only=True)
+def native_group_norm(
+    b: Lowerer,
+    x: Value,
+    group: int,
+    weight: Value | None,
+    bias: Value | None,
+    eps: float,
+    **sizes: int,
+) -> Value:
+    return group_norm(b, x, group, weight, bias, eps)
+
+
+@lowers("_native_batch_norm_legit_no_training", first_only=True)
+def frozen_batch_norm(
+    b: Lowerer, x: Value, momentum: float, eps: float, **tensors: Value | None
+) -> Value:
+    weight, bias, mean, variance = tensors.values()
+    return batch_norm(b, x, weight, bias, mean, variance, False, momentum, eps)
 
 
 @lowers("batch_norm")

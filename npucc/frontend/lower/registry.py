@@ -68,13 +68,19 @@ class _Lowering(NamedTuple):
     consumed: frozenset[str]
     consumes_rest: bool
     takes_complex: bool
+    first_only: bool
 
 
 LOWERINGS: dict[str, _Lowering] = {}
 
 
-def lowers(names: str, *, takes_complex: bool = False) -> Callable[[L], L]:
-    """Register a function for the operators in `names`, such as "add.Tensor add.Scalar neg"."""
+def lowers(
+    names: str, *, takes_complex: bool = False, first_only: bool = False
+) -> Callable[[L], L]:
+    """Register a function for the operators in `names`, such as "add.Tensor add.Scalar neg".
+
+    If `first_only`, it gives the first result, and applies where nothing reads the others.
+    """
 
     def register(function: L) -> L:
         _, *parameters = inspect.signature(function).parameters.values()
@@ -83,7 +89,7 @@ def lowers(names: str, *, takes_complex: bool = False) -> Callable[[L], L]:
             qualified = name if "::" in name else f"aten::{name}"
             key = qualified if "." in name else f"{qualified}.default"
             LOWERINGS[key] = _Lowering(
-                function, consumed, len(consumed) < len(parameters), takes_complex
+                function, consumed, len(consumed) < len(parameters), takes_complex, first_only
             )
         return function
 
@@ -96,7 +102,9 @@ def is_taken_whole(operator: OpOverload) -> bool:
     return operator_name(operator) in LOWERINGS and not operator.is_view
 
 
-def lower(b: Lowerer, operator: OpOverload, given: dict[str, Any]) -> Sequence[Value]:
+def lower(
+    b: Lowerer, operator: OpOverload, given: dict[str, Any], unread: Sequence[int]
+) -> Sequence[Value]:
     lowering = LOWERINGS.get(operator_name(operator))
     if lowering is None:
         raise Unsupported("")
@@ -105,6 +113,9 @@ def lower(b: Lowerer, operator: OpOverload, given: dict[str, Any]) -> Sequence[V
         raise Unsupported("its numbers are complex")
     if any(t.dtype.is_float8 for t in (*types, *b.result_types)):
         raise Unsupported("its numbers are 8-bit floats")
+    by_products = b.result_types[1:] if lowering.first_only else ()
+    if not set(range(1, len(by_products) + 1)) <= set(unread):
+        raise Unsupported("its other results are used")
     arguments = {}
     for position, parameter in enumerate(operator._schema.arguments):
         name = "x" if position == 0 and "x" in lowering.consumed else parameter.name
@@ -120,7 +131,8 @@ def lower(b: Lowerer, operator: OpOverload, given: dict[str, Any]) -> Sequence[V
         lowered = lowering.function(b, **arguments)
     except (TypeRuleError, OverflowError) as refusal:
         raise Unsupported(f"the IR's form doesn't fit: {refusal}") from None
-    results = [lowered] if isinstance(lowered, Value) else lowered
+    results = [lowered] if isinstance(lowered, Value) else list(lowered)
+    results += [Value(type) for type in by_products]
     if [value.type for value in results] != list(b.result_types):
         raise Unsupported("the IR's form gives another type than PyTorch does")
     return results

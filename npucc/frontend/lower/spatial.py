@@ -50,7 +50,7 @@ def _pools(axes: int) -> None:
         kernel, stride, padding, dilation = (_per_axis(each, axes) for each in amounts)
         return kernel, stride or kernel, padding, dilation
 
-    @lowers(f"max_pool{axes}d")
+    @lowers(f"max_pool{axes}d max_pool{axes}d_with_indices", first_only=True)
     def max_pool(
         b: Lowerer,
         x: Value,
@@ -76,7 +76,7 @@ def _pools(axes: int) -> None:
         op = ops.AvgPool(*window(kernel_size, stride, padding, 1), ceil_mode, count_include_pad)
         return _batched(b, op, x, axes)
 
-    @lowers(f"adaptive_avg_pool{axes}d")
+    @lowers(f"adaptive_avg_pool{axes}d _adaptive_avg_pool{axes}d")
     def adaptive_avg_pool(b: Lowerer, x: Value, output_size: Shape) -> Value:
         return _batched(b, ops.AdaptiveAvgPool(b.result.shape[-axes:]), x, axes)
 
