@@ -60,7 +60,7 @@ def run(job: Job) -> tuple[Report, ArtifactFile | None]:
     with stage("capture"):
         captured = capture(source.model, source.args, source.kwargs)
         program = import_capture(captured)
-        source.attach_loaders(program.graph)
+        source.annotate(program.graph)
         after_pass("import", program.graph)
     with stage("fold"):
         context = FoldContext(job.target, options.drop_float_round_trips)

@@ -17,11 +17,18 @@ class Names(NamedTuple):
 
     name: str
     op: str
-    modules: Sequence[str]  # of every call that was fused into it
+    modules: Sequence[str]  # of every call that was fused into it, in each spelling
 
 
 def select(nodes: Sequence[Node], selector: str) -> list[Node]:
-    names = [Names(n.name, n.op.label, [site.module for site in n.origin.sites()]) for n in nodes]
+    names = [
+        Names(
+            n.name,
+            n.op.label,
+            [path for s in n.origin.sites() for path in (s.module, s.stored_module)],
+        )
+        for n in nodes
+    ]
     return [nodes[index] for index in select_indices(names, selector)]
 
 
@@ -43,9 +50,23 @@ def select_indices(candidates: Sequence[Names], selector: str) -> list[int]:
         raise error(
             Code.BAD_SELECTOR,
             f"the selector {selector} matches no node",
-            help=did_you_mean(selector, known) or "`npucc explain-coloring --all` lists the nodes",
+            help=_nearest(selector, set(known)) or "`npucc explain-coloring --all` lists the nodes",
         )
     return found
+
+
+def _nearest(selector: str, known: set[str]) -> str:
+    """A pattern is near the shortest names that hold its words."""
+    words = re.findall(r"\w{2,}", selector.removeprefix("re:"))
+    holding = sorted(
+        (name for name in known if words and all(w in name for w in words)),
+        key=lambda n: (len(n), n),
+    )
+    return (
+        f"did you mean {' or '.join(holding[:2])}?"
+        if holding
+        else did_you_mean(selector.removeprefix("re:"), known)
+    )
 
 
 def _spellings(names: Names) -> Iterable[str]:

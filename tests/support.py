@@ -88,3 +88,20 @@ def failure_of(code, function, /, *args, **kwargs):
 
 def relative_error(actual, expected):
     return ((actual.float() - expected.float()).norm() / expected.float().norm()).item()
+
+
+def compile_quantized(model, *args, quant="w8a8", samples=8, **options):
+    """With every legal operator on the NPU, calibrated on inputs like the example."""
+    model = model if isinstance(model, nn.Module) else stateless(model)
+    calibration = [args] + [fresh(args) for _ in range(samples - 1)]
+    options = {"allocator": "greedy", "calibration": calibration, **options}
+    return npucc.compile(model.eval(), args, quant=quant, **options)
+
+
+def error_on(artifact, model, *args):
+    with torch.no_grad():
+        return relative_error(artifact(*args), model(*args))
+
+
+def by_module(artifact):
+    return {node.module: node for node in artifact.report.nodes}

@@ -13,6 +13,7 @@ class Site:
     name: str = ""
     module: str = ""
     source: str = ""
+    stored_module: str = ""  # the path as the checkpoint spells it, if that differs
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)

@@ -94,7 +94,7 @@ def _constant(value: Value, data: bool) -> str:
 
 def _history(node: Node) -> dict[str, Any]:
     def rows(sites: Iterable[Site]) -> list[list[str]]:
-        return [[site.name, site.module, site.source] for site in sites]
+        return [[s.name, s.module, s.source, *filter(None, [s.stored_module])] for s in sites]
 
     sites = node.origin.sites()
     fused = set(sites)

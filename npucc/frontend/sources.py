@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,6 +18,7 @@ from npucc.plugins import import_file
 from npucc.runtime.tensor_files import read_tensors
 from npucc_ir.diagnostics import Code, NpuccError, describe, did_you_mean, error
 from npucc_ir.graph import Graph, with_ingredients
+from npucc_ir.origin import Origin
 from npucc_ir.tensors import Weight
 
 # How a checkpoint is read. A "streamed" model may not be able to run in PyTorch.
@@ -35,7 +37,15 @@ class Loaded:
     loaders: Mapping[str, Callable[[], Tensor]] = field(default_factory=dict)
     float_modules: Collection[str] = ()  # those that a quantized checkpoint lists as ignored
 
-    def attach_loaders(self, graph: Graph) -> None:
+    def annotate(self, graph: Graph) -> None:
+        """Give a freshly imported graph the checkpoint's loaders, and its spelling of paths."""
+        if hasattr(self.model, "base_model_prefix") and "transformers" in sys.modules:
+            from npucc.frontend.checkpoint import stored_paths
+
+            spelled = stored_paths(self.model)
+            for node in graph.nodes:
+                if (site := node.origin.site).module in spelled:
+                    node.origin = Origin(replace(site, stored_module=spelled[site.module]))
         for value in with_ingredients(graph.constants()) if self.loaders else ():
             if isinstance(value.data, Weight) and value.data.name in self.loaders:
                 value.data = Weight(value.data.name, self.loaders[value.data.name])

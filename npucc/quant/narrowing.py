@@ -7,6 +7,7 @@ error that is a closure problem, which a minimum cut solves; the price is found 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -37,22 +38,48 @@ def narrow_within(offers: Sequence[Offer], errors: Mapping[int, float], budget: 
         return everything
     # At this price, the whole budget costs all that there is to win.
     high = math.log(sum(offer.gain_ns for offer in usable) / budget) + 1
-    low, chosen = high - 30, set[int]()
+    low = high - 30
+    under, over = set[int](), everything
     for _ in range(_BISECTIONS):
         middle = (low + high) / 2
         tried = _worth_their_price(
             usable, {n: errors[n] * math.exp(middle) for n in sorted(everything)}
         )
         if spent(tried) <= budget:
-            high, chosen = middle, tried
+            high, under = middle, tried
         else:
-            low = middle
-    # Between two prices the choice jumps, and what is left of the budget may buy some more.
-    left = budget - spent(chosen)
-    for offer in sorted(usable, key=lambda o: spent(set(o.needs - chosen)) / o.gain_ns):
-        if (cost := spent(set(offer.needs - chosen))) <= left:
+            low, over = middle, tried
+    # Between two prices the choice jumps past the budget, so both sides are brought up to it.
+    trimmed = _trimmed(over, usable, errors, budget)
+    filled = (_filled(start, usable, errors, budget) for start in (under, trimmed))
+    return max(filled, key=lambda chosen: sum(o.gain_ns for o in usable if o.needs <= chosen))
+
+
+def _trimmed(
+    chosen: set[int], offers: Sequence[Offer], errors: Mapping[int, float], budget: float
+) -> set[int]:
+    """Give up the tensor that wins least for its error, until the rest are within the budget."""
+    while math.fsum(errors[n] for n in chosen) > budget:
+        offers = [offer for offer in offers if offer.needs <= chosen]
+        wins: Counter[int] = Counter()
+        for offer in offers:
+            wins.update(dict.fromkeys(offer.needs, offer.gain_ns))
+        worst = max(sorted(chosen), key=lambda n: errors[n] / (wins[n] + 1))
+        chosen = {n for offer in offers if worst not in offer.needs for n in offer.needs}
+    return chosen
+
+
+def _filled(
+    chosen: set[int], offers: Sequence[Offer], errors: Mapping[int, float], budget: float
+) -> set[int]:
+    def cost(offer: Offer) -> float:
+        return math.fsum(errors[n] for n in offer.needs - chosen)
+
+    chosen, left = set(chosen), budget - math.fsum(errors[n] for n in chosen)
+    for offer in sorted(offers, key=lambda offer: cost(offer) / offer.gain_ns):
+        if cost(offer) <= left:
+            left -= cost(offer)
             chosen |= offer.needs
-            left -= cost
     return chosen
 
 
