@@ -4,7 +4,7 @@ Transformers, compiles it unquantized with the greedy allocator, and compares it
     python tools/architecture_sweep.py [--only llama,vit] [--results FILE.jsonl [--retry]]
 
 With `--results` an interrupted sweep goes on where it stopped. With `--quant`, it shows whether
-the quantized path runs at all: random weights say little about accuracy.
+the quantized path runs at all: the tolerance is then a quarter of the largest value.
 """
 
 from __future__ import annotations

@@ -127,12 +127,22 @@ def trace_scores(value: Value) -> Scores | None:
     return None
 
 
+def _still_absorbing(b: Rewriter, term: Value) -> Value:
+    """The lowest float16 swallows an ordinary score in float16, but wouldn't in float32."""
+    choice = made_by(before_broadcast(term), ops.Where) if term.dtype is DType.F16 else None
+    widened = {0: 0, torch.finfo(torch.float16).min: torch.finfo(torch.float32).min}
+    fills = [scalar(each) for each in choice.operands[1:]] if choice else []
+    if not choice or set(fills) != set(widened):
+        return term
+    return b(ops.Where(), choice.x, *(literal(widened[fill or 0], DType.F32) for fill in fills))
+
+
 def additive_mask(b: Rewriter, steps: list[_MaskStep], batch: Shape, dtype: DType) -> Value | None:
     """One term to add to the scores, with the effect of all `steps`."""
     mask = None
     lowest = torch.finfo(TORCH_DTYPES[dtype]).min
     for step in reversed(steps):
-        term = regrouped(b, step.term, step.shape[:-2], batch)
+        term = regrouped(b, _still_absorbing(b, step.term), step.shape[:-2], batch)
         if step.fill is None:
             term = b.cast(term, dtype)
             term = term if step.factor == 1 else b.with_scalar(ops.Mul(), term, step.factor)

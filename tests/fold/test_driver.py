@@ -1,3 +1,7 @@
+import re
+import sys
+from pathlib import Path
+
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -122,3 +126,19 @@ def test_folding_random_graphs_keeps_their_values(program):
 
     torch.manual_seed(0)
     check(forward, randn(4, 4, 4), randn(4, 4, 4), tolerance=2e-3)
+
+
+def test_the_manual_lists_every_fold():
+    manual = (Path(__file__).parents[2] / "docs" / "folds.md").read_text()
+    rows = re.findall(r"^\| (`.*?`) \|", manual, re.MULTILINE)
+    assert sorted(re.findall(r"[\w-]+", " ".join(rows))) == sorted(passes.fold_names())
+
+
+def test_no_stage_recurses_on_depth():
+    def forward(x):
+        constant, signs = GAIN[:2], WEIGHT[0, :2].sign()
+        for _ in range(sys.getrecursionlimit()):
+            x, constant = x.t().sin(), constant * signs
+        return x * constant
+
+    assert check(forward, randn(2, 2))["sin"] == sys.getrecursionlimit()

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch import nn, randn
@@ -70,3 +73,31 @@ def test_a_host_operator_is_an_error_under_strict_or_a_pin(options):
     code = "E202" if "strict" in options else "E203"
     failure = failure_of(code, npucc.compile, model, (randn(3),), **options)
     assert [name for each in failure.diagnostics for name in each.nodes] == ["lgamma_0", "shear_0"]
+
+
+PLUGIN = """
+import torch
+
+@torch.library.custom_op("npucc_plugin::triple", mutates_args=())
+def triple(x: torch.Tensor) -> torch.Tensor:
+    return x * 3
+"""
+NEW_PROCESS = """
+import sys, npucc, torch
+
+try:
+    npucc.load(sys.argv[1])
+except npucc.NpuccError as failure:
+    print(failure)
+print(npucc.load(sys.argv[1], plugin=[sys.argv[2]])(torch.ones(1)))
+"""
+
+
+def test_a_new_process_needs_the_plugin_to_load_the_artifact(tmp_path):
+    plugin, path = tmp_path / "tripling.py", tmp_path / "model.nxq"
+    plugin.write_text(PLUGIN)
+    model = stateless(lambda x: torch.ops.npucc_plugin.triple(x + 1))
+    compile_exact(model, randn(1), plugin=[plugin], output=path)
+    printed = subprocess.check_output([sys.executable, "-c", NEW_PROCESS, path, plugin], text=True)
+    for part in ("E403", "npucc_plugin::triple", "--plugin", "tensor([6.])"):
+        assert part in printed

@@ -121,11 +121,12 @@ def test_half_precision(dtype, bound, attention):
     kinds = operators(artifact)
     assert (kinds["attention"], kinds["rope"], kinds["rms_norm"]) == (2, 4, 9)
     assert not opaque_inside_blocks(artifact)
+    assert not any("mask-ranges" in node.declined_folds for node in artifact.report.nodes)
     inputs = with_other_content(inputs)
     inputs["attention_mask"][0, :2] = 0
     logits = artifact(**inputs).logits
     assert logits.dtype is dtype
-    assert relative_error(logits[:, 2:], model(**inputs).logits[:, 2:]) < bound
+    assert relative_error(logits, model(**inputs).logits) < bound
 
 
 @pytest.mark.parametrize("second_layer", ["cpu", "disk"])
