@@ -67,7 +67,12 @@ class Activations:
         is_all_needed = carries_mask or span.all_whole or any(each.output_slots for each in members)
         is_narrow = self._options.chooses_bits or self._planned.precisions.bits(value) == 8
         if is_narrow and method != "minmax" and not is_all_needed:
-            parts = resources.map(lambda held: observer.histogram(held.get(), span), column)
+            # Of many samples, each gives every nth element, and together they cover every place.
+            every = 1 + len(column) // 16
+            parts = resources.map(
+                lambda n: observer.histogram(column[n].get().view(-1)[n % every :: every], span),
+                range(len(column)),
+            )
             counts = sum(parts, next(parts))
             self._spans[value][8] = (
                 observer.clipped_for_least_error(span, counts, 8)

@@ -16,10 +16,12 @@ from npucc.quant.sweep import Column
 from npucc_ir import ops
 from npucc_ir.graph import Node
 
-_MAX_ROWS = 16384
+_ROWS_A_COLUMN = 4
+_LEAST_ROWS = 8192
 # A wider layer's columns are taken in runs, which bounds the memory and time of GPTQ.
 _MAX_COLUMNS = 4608
 _BATCHES = 4
+_STRIP = 256
 
 
 def multiplies_rows(node: Node) -> bool:
@@ -42,7 +44,9 @@ class LayerInputs:
         self._resources = resources
         self.columns = math.prod(uses[0][0].operands[1].shape[1:])
         self._calls = [(node, held) for node, column in uses for held in column]
-        self._most = -(-_MAX_ROWS // len(self._calls))
+        self._most = -(
+            -max(_LEAST_ROWS, _ROWS_A_COLUMN * min(self.columns, _MAX_COLUMNS)) // len(self._calls)
+        )
         self.count = sum(min(row_count(node), self._most) for node, _ in self._calls)
 
     @cached_property
@@ -73,13 +77,25 @@ class LayerInputs:
 
         def moments(run: slice, batch: Sequence[Held]) -> Tensor:
             x = torch.cat([held.get()[:, run] for held in batch]).to(centre).sub_(centre[run])
-            return x.T @ x
+            return _gram(x)
 
         found = []
         for start in range(0, self.columns, width):
             parts = self._resources.map(partial(moments, slice(start, start + width)), batches)
             found.append(feedback_of(sum(parts, next(parts)), start, self.count))
         return found
+
+
+def _gram(x: Tensor) -> Tensor:
+    """`x.T @ x`, of which only one triangle is computed."""
+    product = x.new_empty(x.shape[1], x.shape[1])
+    for start in range(0, x.shape[1], _STRIP):
+        strip = x[:, start:].T @ x[:, start : start + _STRIP]
+        product[start:, start : start + _STRIP], product[start : start + _STRIP, start:] = (
+            strip,
+            strip.T,
+        )
+    return product
 
 
 def _some_rows(node: Node, x: Tensor, most: int, seed: int) -> Tensor:

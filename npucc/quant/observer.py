@@ -68,7 +68,7 @@ def joined(spans: Iterable[Span], carries_mask: bool) -> Span:
 
 def histogram(x: Tensor, span: Span) -> Tensor:
     """Counts across the span. Zeros are left out, since every encoding has them exactly."""
-    x = x.float()
+    x = x.float().contiguous()
     counts = torch.histc(x, _BINS, span.low, span.high).double()
     zero_bin = torch.histc(x.new_zeros(1), _BINS, span.low, span.high).argmax()
     counts[zero_bin] -= x.numel() - x.count_nonzero()

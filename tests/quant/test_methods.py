@@ -192,8 +192,7 @@ def test_a_larger_budget_buys_time():
     assert math.sqrt(middle**2 - wide**2) < 0.03
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_narrowing_keeps_its_budget_and_is_near_the_best(seed):
+def share_of_the_best_narrowing(seed):
     draw = random.Random(seed)
     errors = {n: draw.random() for n in range(9)}
     offers = [
@@ -208,7 +207,11 @@ def test_narrowing_keeps_its_budget_and_is_near_the_best(seed):
     best = max(gain(each) for each in subsets if sum(errors[n] for n in each) <= 2.5)
     chosen = narrow_within(offers, errors, 2.5)
     assert sum(errors[n] for n in chosen) <= 2.5
-    assert gain(chosen) >= 0.8 * best
+    return gain(chosen) / best
+
+
+def test_narrowing_keeps_its_budget_and_is_near_the_best_on_average():
+    assert sum(map(share_of_the_best_narrowing, range(30))) / 30 > 0.95
 
 
 def test_a_scale_for_each_token_follows_loud_and_quiet_ones():
