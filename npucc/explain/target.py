@@ -7,19 +7,27 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 
 from npucc.explain.tables import table, text
-from npucc_targets.facts import Amount, Rate
+from npucc_ir.diagnostics import count
+from npucc_targets.facts import Figure
 from npucc_targets.schema import Target
 
 
 def target_view(target: Target) -> Iterator[RenderableType]:
     yield text(f"{target.name}: {target.description}", "bold")
-    yield text(f"core modes: {', '.join(target.core_modes)}")
+    modes = (f"{name} ({count(mode.cores, 'core')})" for name, mode in target.core_modes.items())
+    yield text(f"core modes: {', '.join(modes)}")
+    offered = target.precisions
+    yield text(
+        f"bits: {', '.join(map(str, offered.weight_bits))} for weights and"
+        f" {', '.join(map(str, offered.activation_bits))} for activations, whose scales are"
+        f" {'static or dynamic' if offered.dynamic_activations else 'static'} ({offered.basis})"
+    )
     yield ""
     figures = [
         (f"{section}.{name}", f"{fact.value:g}", fact.basis, fact.note)
         for section in ("npu", "link", "host")
         for name, fact in getattr(target, section)
-        if isinstance(fact, Amount | Rate)
+        if isinstance(fact, Figure)
     ]
     yield table(["figure", "value>", "basis", "note"], figures)
     yield ""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, PositiveInt
 
 from npucc_ir import ops
 from npucc_ir.diagnostics import did_you_mean
@@ -37,6 +37,18 @@ class BaseConstraint(Fact):
         raise NotImplementedError
 
 
+class Refused(BaseConstraint):
+    kind: Literal["refused"]
+    ops: Annotated[tuple[OpKind, ...], Field(min_length=1)]
+
+    @property
+    def statement(self) -> str:
+        return "the target file rules some operators out"
+
+    def violation(self, node: Node) -> str | None:
+        return f"{node.op.kind} is one"
+
+
 class RefusedTypes(BaseConstraint):
     kind: Literal["refused-types"]
     types: tuple[DType, ...]
@@ -52,7 +64,7 @@ class RefusedTypes(BaseConstraint):
 
 class IntegerWidth(BaseConstraint):
     kind: Literal["integer-width"]
-    limit: int
+    limit: PositiveInt
 
     @property
     def statement(self) -> str:
@@ -65,7 +77,7 @@ class IntegerWidth(BaseConstraint):
 
 class MaxRank(BaseConstraint):
     kind: Literal["max-rank"]
-    limit: int
+    limit: PositiveInt
 
     @property
     def statement(self) -> str:
@@ -79,7 +91,7 @@ class MaxRank(BaseConstraint):
 class MaxWindow(BaseConstraint):
     kind: Literal["max-window"]
     of: Literal["kernel", "stride", "dilation"]
-    limit: int
+    limit: PositiveInt
 
     @property
     def statement(self) -> str:
@@ -108,5 +120,6 @@ class LastAxisOnly(BaseConstraint):
 
 
 Constraint = Annotated[
-    RefusedTypes | IntegerWidth | MaxRank | MaxWindow | LastAxisOnly, Field(discriminator="kind")
+    Refused | RefusedTypes | IntegerWidth | MaxRank | MaxWindow | LastAxisOnly,
+    Field(discriminator="kind"),
 ]

@@ -9,6 +9,10 @@ from npucc_ir import ops
 from npucc_ir.graph import Node, Value
 from npucc_targets.schema import Target
 
+# These walk a tensor along one axis while it streams along another, or walk it twice.
+_STRIDED = (ops.Normalizing, ops.Attention, ops.Transpose)
+_OTHER_CONSTANT_BITS = 16
+
 
 class Precision(NamedTuple):
     weight_bits: int
@@ -32,23 +36,34 @@ class CostModel:
         return round(self.target.npu.launch_us.value * 1e3)
 
     def npu_ns(self, node: Node, precision: Precision) -> int:
-        npu, types = self.target.npu, (node.operand_types, node.result_types)
-        vector_work = node.op.vector_work(*types)
+        npu, op, types = self.target.npu, node.op, (node.operand_types, node.result_types)
+        vector_work = op.vector_work(*types)
         if not vector_work:
             return 0
-        cycles_per_ns = npu.clock_ghz.value * self.target.core_modes[self.core_mode].cores
-        passes = precision.activation_bits / 8 * max(precision.weight_bits / 8, 1)
-        cycles = node.macs * passes / (npu.macs_per_cycle.value * npu.matrix_efficiency.value)
-        cycles += vector_work * precision.activation_bits / 8 / npu.vector_elements_per_cycle.value
-        weight_bytes = sum(
-            node.op.elements_read(index, *types)
-            * (precision.weight_bits if index in node.op.weight_axes else 16)
-            / 8
+        is_strided = isinstance(op, _STRIDED)
+        vector_rate = (
+            npu.strided_elements_per_cycle if is_strided else npu.vector_elements_per_cycle
+        )
+        cycles = op.macs(*types) * max(precision.weight_bits / 8, 1) / self._macs_per_cycle(node)
+        cycles = (cycles + vector_work / vector_rate.value) * precision.activation_bits / 8
+        serial, cores = npu.serial_share.value, self.target.core_modes[self.core_mode].cores
+        compute_ns = cycles * (serial + (1 - serial) / cores) / npu.clock_ghz.value  # Amdahl's law
+        weight_bits = sum(
+            op.elements_read(index, *types)
+            * (precision.weight_bits if index in op.weight_axes else _OTHER_CONSTANT_BITS)
             for index, operand in enumerate(node.operands)
             if operand.is_constant
         )
-        busy = max(cycles / cycles_per_ns, weight_bytes / npu.memory_gb_per_s.value)
+        busy = max(compute_ns, weight_bits / 8 / npu.memory_gb_per_s.value)
         return round(busy + npu.op_overhead_us.value * 1e3)
+
+    def _macs_per_cycle(self, node: Node) -> float:
+        """A grouped convolution fills one row of the array for each channel of a group."""
+        npu = self.target.npu
+        if isinstance(node.op, ops.Convolution) and node.op.groups > 1:
+            rows = max(1, node.operands[1].shape[1])
+            return min(npu.macs_per_cycle.value, rows * npu.depthwise_macs_per_cycle.value)
+        return npu.macs_per_cycle.value
 
     def host_ns(self, node: Node) -> int:
         host, types = self.target.host, (node.operand_types, node.result_types)
@@ -62,8 +77,11 @@ class CostModel:
         return round(busy + host.op_overhead_us.value * 1e3)
 
     def transfer_ns(self, value: Value, bits: int) -> int:
-        """One crossing of the link in either direction, with the host's conversion."""
-        link = self.target.link
-        converting_us = value.type.elements / link.converted_elements_per_us.value
-        moving_ns = device_bytes(value, bits) / link.gb_per_s.value
-        return round((link.latency_us.value + converting_us) * 1e3 + moving_ns)
+        """One crossing of the link in either direction, with the host's conversions."""
+        link, elements = self.target.link, value.type.elements
+        microseconds = link.latency_us.value
+        if value.dtype.is_float:
+            microseconds += elements / link.quantized_elements_per_us.value
+        if link.reordered_elements_per_us and value.rank >= 4:  # the NPU has channels last
+            microseconds += elements / link.reordered_elements_per_us.value
+        return round(microseconds * 1e3 + device_bytes(value, bits) / link.gb_per_s.value)

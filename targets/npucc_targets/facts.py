@@ -2,25 +2,61 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from collections.abc import Collection, Iterable
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from npucc_ir.diagnostics import did_you_mean
 
 Basis = Literal["published", "derived", "fitted", "assumed"]
 
+# Wide enough for any chip, and narrow enough that a graph's nanoseconds add up in 64 bits.
+_LEAST, _MOST = 1e-6, 1e9
+
+
+def require_known_keys(keys: Iterable[str], known: Collection[str]) -> None:
+    for key in keys:
+        if key not in known:
+            help = did_you_mean(key, known) or f"the keys here are {', '.join(known)}"
+            raise ValueError(f"there is no key {key}; {help}")
+
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: Any) -> Any:
+        require_known_keys(data if isinstance(data, dict) else (), cls.model_fields)
+        return data
 
 
 class Fact(Section):
-    basis: Basis
+    basis: Basis = "assumed"
     note: str = ""
 
 
-class Amount(Fact):
-    value: Annotated[float, Field(ge=0, allow_inf_nan=False)]
+class Figure(Fact):
+    value: float
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_number(cls, data: Any) -> Any:
+        return data if isinstance(data, dict | Figure) else {"value": data}
 
 
-class Rate(Fact):
-    value: Annotated[float, Field(gt=0, allow_inf_nan=False)]
+class Amount(Figure):
+    value: Annotated[float, Field(ge=0, le=_MOST, strict=True)]
+
+
+class Rate(Figure):
+    value: Annotated[float, Field(ge=_LEAST, le=_MOST, strict=True)]
+
+
+class Share(Figure):
+    value: Annotated[float, Field(ge=0, le=1, strict=True)]
+
+
+class Count(Figure):
+    value: Annotated[int, Field(ge=1, strict=True)]

@@ -1,17 +1,22 @@
-"""Finds and reads target files."""
+"""Finds and reads target files, each on top of the one that it extends."""
 
 from __future__ import annotations
 
 import tomllib
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
-from npucc_ir.diagnostics import Code, did_you_mean, error
+from npucc_ir.diagnostics import Code, NpuccError, did_you_mean, error
+from npucc_targets.facts import require_known_keys
 from npucc_targets.schema import Target
 
+Table = dict[str, Any]
+
 _BUILT_IN = Path(__file__).parent
+_GROWING = ("native", "constraints")  # lists that an extending file adds to
 
 
 def target_names() -> list[str]:
@@ -20,27 +25,75 @@ def target_names() -> list[str]:
 
 def load_target(name: str) -> Target:
     """A built-in target by its name, or a target file by its path."""
+    path = _find(name, Path())
+    return _built_in(path) if path.parent == _BUILT_IN else _load(path)
+
+
+def _find(name: str, folder: Path) -> Path:
     if name.lower() in target_names():
-        return _built_in(name.lower())
+        return _BUILT_IN / f"{name.lower()}.toml"
     if name.lower().endswith(".toml"):
-        return _read(Path(name))
+        return folder / name
     known = f"the targets are {', '.join(target_names())}, or give the path of a .toml file"
     help = f"{did_you_mean(name, target_names())} {known}".lstrip()
     raise error(Code.UNKNOWN_TARGET, f"there is no target {name}", help=help)
 
 
 @cache
-def _built_in(name: str) -> Target:
-    return _read(_BUILT_IN / f"{name}.toml")
+def _built_in(path: Path) -> Target:
+    return _load(path)
 
 
-def _read(path: Path) -> Target:
+def _load(path: Path, extending: tuple[Path, ...] = ()) -> Target:
+    if path.resolve() in extending:
+        raise _invalid(path, "it extends itself, directly or through other files")
+    own = {"name": path.stem} | _read(path)
+    base, replaced = own.pop("extends", None), own.pop("replaces", [])
+    if not isinstance(base, str | None):
+        raise _invalid(path, "extends must be a target's name or the path of a .toml file")
+    if not isinstance(replaced, list):
+        raise _invalid(path, "replaces must be a list of sections")
     try:
-        return Target.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        require_known_keys(own, [*Target.model_fields, "extends", "replaces"])
+        require_known_keys(map(str, replaced), Target.model_fields)
+        if base is not None:
+            parent = _load(_find(base, path.parent), (*extending, path.resolve()))
+            own = _merged(parent.model_dump(mode="json", exclude=set(replaced)), own)
+        return Target.model_validate(own)
+    except ValidationError as failure:
+        faults = (
+            f"{'.'.join(map(str, fault['loc']))}: {fault['msg'].removeprefix('Value error, ')}"
+            for fault in failure.errors()
+        )
+        raise _invalid(path, "; ".join(faults)) from failure
+    except ValueError as failure:
+        raise _invalid(path, str(failure)) from failure
+
+
+def _read(path: Path) -> Table:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as failure:
         raise error(Code.UNREADABLE_FILE, f"can't read {path}: {failure.strerror}") from failure
-    except ValidationError as failure:
-        faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in failure.errors())
-        raise error(Code.BAD_TARGET, f"{path} is no valid target: {'; '.join(faults)}") from failure
-    except ValueError as failure:
+    except UnicodeDecodeError as failure:
+        raise error(Code.BAD_TARGET, f"{path} is not UTF-8, as TOML must be") from failure
+    except tomllib.TOMLDecodeError as failure:
         raise error(Code.BAD_TARGET, f"{path} is not TOML: {failure}") from failure
+
+
+def _merged(base: Table, own: Table) -> Table:
+    """A fact that is changed no longer rests on its old basis."""
+    merged = {key: value for key, value in base.items() if key not in ("basis", "note")}
+    for key, value in own.items():
+        inherited = merged.get(key)
+        if isinstance(value, dict) and isinstance(inherited, dict):
+            merged[key] = _merged(inherited, value)
+        elif key in _GROWING and isinstance(value, list) and isinstance(inherited, list):
+            merged[key] = inherited + value
+        else:
+            merged[key] = value
+    return merged
+
+
+def _invalid(path: Path, why: str) -> NpuccError:
+    return error(Code.BAD_TARGET, f"{path} is no valid target: {why}")

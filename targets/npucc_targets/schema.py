@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt, StringConstraints
 
 from npucc_ir import ops
 from npucc_ir.graph import Node
 from npucc_targets.constraints import Constraint, OpKind
-from npucc_targets.facts import Amount, Basis, Fact, Rate, Section
+from npucc_targets.facts import Amount, Basis, Count, Fact, Rate, Section, Share
+
+ModeName = Annotated[str, StringConstraints(to_lower=True)]  # as --core-mode is
 
 
 class Npu(Section):
     clock_ghz: Rate
     macs_per_cycle: Rate  # of one core, at 8 bits by 8 bits
-    matrix_efficiency: Rate
+    depthwise_macs_per_cycle: Rate  # for each input channel of a group
     vector_elements_per_cycle: Rate
+    strided_elements_per_cycle: Rate  # in norms, softmax and transposes
+    serial_share: Share  # of an operator's time on one core, what more cores don't shorten
     memory_gib: Rate
     memory_gb_per_s: Rate  # what weight traffic reaches, not the peak
     op_overhead_us: Amount
@@ -31,7 +35,8 @@ class CoreMode(Fact):
 class Link(Section):
     gb_per_s: Rate
     latency_us: Amount
-    converted_elements_per_us: Rate  # quantizing and laying out, on the host
+    quantized_elements_per_us: Rate  # between floats and integers, on the host
+    reordered_elements_per_us: Rate | None = None  # unset if the NPU takes the host's layout
 
 
 class Host(Section):
@@ -65,26 +70,32 @@ class Refusal:
 
 class Target(Section):
     name: str
-    description: str
-    max_chips: Rate | None = None  # that one host can drive; any number if unset
+    description: str = ""
+    max_chips: Count | None = None  # that one host can drive; any number if unset
     npu: Npu
-    core_modes: dict[str, CoreMode]  # the first is the default
+    core_modes: Annotated[dict[ModeName, CoreMode], Field(min_length=1)]  # the first is the default
     link: Link
     host: Host
     precisions: Precisions
     native: tuple[OpList, ...]
-    host_work: OpList  # belongs on the host, so `--strict` lets it be
+    host_work: OpList = OpList(ops=())  # belongs on the host, so `--strict` lets it be
     constraints: tuple[Constraint, ...] = ()
+
+    def refusal_of_kind(self, kind: str) -> Refusal | None:
+        """Why the NPU runs no node of this kind, if it doesn't."""
+        if kind in self.host_work.ops:
+            return Refusal(f"{kind} is host work on {self.name}", basis=self.host_work.basis)
+        if not any(kind in group.ops for group in self.native):
+            return Refusal("no such operator")
+        return None
 
     def refusals(self, node: Node) -> list[Refusal]:
         """Every reason why the NPU can't run `node`; none if it can."""
         op = node.op
         if isinstance(op, ops.Opaque):
             return [Refusal(op.refusal or "no such operator")]
-        if op.kind in self.host_work.ops:
-            return [Refusal(f"{op.kind} is host work on {self.name}", basis=self.host_work.basis)]
-        if not any(op.kind in group.ops for group in self.native):
-            return [Refusal("no such operator")]
+        if refusal := self.refusal_of_kind(op.kind):
+            return [refusal]
         return [
             Refusal(constraint.statement, observed, constraint.basis)
             for constraint in self.constraints
