@@ -48,6 +48,17 @@ class SegmentReport(BaseModel):
     launch_us: float
 
 
+class MemoryReport(BaseModel):
+    """One chip's static memory plan, in bytes, at the bits that the graph is colored for."""
+
+    device: str
+    capacity_bytes: int
+    weight_bytes: int
+    state_bytes: int
+    activation_bytes: int
+    peak_live_bytes: int  # of the activations: no layout of this schedule's needs less
+
+
 class OperatorReport(BaseModel):
     op: str
     count: int
@@ -68,6 +79,7 @@ class Summary(BaseModel):
     estimated_us: float
     greedy_us: float
     lower_bound_us: float
+    gap: float  # no plan is faster than this one by more than this share of its latency
 
 
 class SelectorMatch(BaseModel):
@@ -98,6 +110,7 @@ class Report(BaseModel):
     summary: Summary
     operators: list[OperatorReport]
     segments: list[SegmentReport]
+    memory: list[MemoryReport]
     nodes: list[NodeReport]
     diagnostics: list[Diagnostic]
     selectors: list[SelectorMatch] = []

@@ -26,11 +26,11 @@ from typing import Any
 
 import torch
 import transformers
-from shrinking import TASKS, random_inputs, shrunken_model
 
 import npucc
 from npucc.runtime.structure import named_tensors
 from npucc_ir.diagnostics import describe
+from shrinking import TASKS, random_inputs, shrunken_model
 
 _TOLERANCE = 1e-3  # of the largest value; only the order of float32 operations may differ
 _QUANTIZED_TOLERANCE = 0.25

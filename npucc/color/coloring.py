@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from npucc.color.checker import check_plan
+from npucc.color.demands import Demand, imposed, minimal_conflict
 from npucc.color.legality import Standing, assess, missing_operators
+from npucc.color.likeness import prototypes
 from npucc.color.memory import plan_memory
 from npucc.color.problem import HOST, UNLIMITED, Plan, Problem
-from npucc.color.solver import Solution, solve
+from npucc.color.solver import WORK, NoPlan, Solution, solve
 from npucc.color.statement import aligned, state_problem
 from npucc.options import Options
 from npucc.precision import PrecisionPlan
-from npucc_ir.diagnostics import Code, Diagnostic, error
+from npucc.units import size
+from npucc_ir.collector import collector_paused
+from npucc_ir.diagnostics import Code, Diagnostic, Place, count, diagnostic, error
 from npucc_ir.graph import Graph, Node, Value
 from npucc_targets.cost import CostModel
+from npucc_targets.schema import Target
 
 
 @dataclass
@@ -29,7 +34,7 @@ class Coloring:
     problem: Problem
     solution: Solution
     plan: Plan
-    # If there are any, the nodes that they name stand on the host so that the rest has a report.
+    # If there are any, the plan leaves out the demands that they name, so that there is a report.
     errors: list[Diagnostic]
 
     def in_own_types(self) -> Coloring:
@@ -45,6 +50,7 @@ class Coloring:
         return replace(self, problem=problem, plan=plan)
 
 
+@collector_paused()
 def color(
     graph: Graph,
     costs: CostModel,
@@ -52,24 +58,91 @@ def color(
     precisions: PrecisionPlan,
     has_host_kernel: Callable[[str], bool],
     state: Collection[Value] = (),
+    taken_bytes: Sequence[int] = (),
 ) -> Coloring:
-    nodes = graph.nodes
-    standings = assess(nodes, costs.target, options.pin, precisions.ignored, has_host_kernel)
-    errors = missing_operators(standings, costs.target, options.strict)
+    """`state` are the inputs that persist, and `taken_bytes` what each chip already holds."""
+    nodes, target = graph.nodes, costs.target
+    alike = prototypes(nodes)
+    standings = assess(alike, target, options, precisions.ignored, has_host_kernel)
+    errors = missing_operators(standings, target, options.strict)
     values = [*graph.inputs, *(value for node in nodes for value in node.results)]
-    problem = state_problem(nodes, values, costs, precisions, state)
-    problem = replace(
-        problem,
-        tasks=[
-            task._replace(devices=standings[node].devices or (HOST,))
-            for task, node in zip(problem.tasks, nodes, strict=True)
-        ],
-        max_segments=options.max_segments,
+    legal = [standing.legal or (HOST,) for standing in standings.values()]
+    unconstrained = replace(
+        state_problem(alike, values, legal, costs, precisions, state),
+        capacities=(UNLIMITED,) * options.chips,
     )
-    solution = solve(problem)
-    plan = plan_memory(problem, solution.greedy if options.allocator == "greedy" else solution.best)
+    demands = [*_user_demands(standings, options), _memory_demand(target, options, taken_bytes)]
+    is_greedy = options.allocator == "greedy"
+    while True:
+        problem = imposed(unconstrained, demands)
+        solution = solve(problem, work=0 if is_greedy else WORK)
+        if not isinstance(solution, NoPlan):
+            break
+        conflict, is_proven = minimal_conflict(unconstrained, demands)
+        errors.append(_conflict_error(conflict, is_proven, nodes, standings))
+        demands.remove(conflict[0])
+    chosen = solution.greedy if is_greedy else solution.best
+    plan = chosen if isinstance(chosen, Plan) else plan_memory(problem, chosen)
     _require_valid(problem, plan)
     return Coloring(nodes, values, standings, precisions, problem, solution, plan, errors)
+
+
+def _user_demands(standings: Mapping[Node, Standing], options: Options) -> list[Demand]:
+    """A node that its own pins leave no device has its error already, and is left unpinned."""
+    placeable = [(i, s) for i, s in enumerate(standings.values()) if s.pins and s.devices]
+    demands = [
+        Demand(
+            f"--pin {pin}",
+            tuple(index for index, standing in placeable if pin in standing.pins),
+            tuple(filter(pin.allows, range(1 + options.chips))),
+        )
+        for pin in dict.fromkeys(options.pin)
+    ]
+    demands += [
+        Demand(
+            f"--tie {tie}",
+            tuple(i for i, standing in enumerate(standings.values()) if tie in standing.ties),
+            is_tie=True,
+        )
+        for tie in dict.fromkeys(options.tie)
+    ]
+    if (limit := options.max_segments) is not None:
+        demands.append(Demand(f"--max-segments {limit}", max_segments=limit))
+    return demands
+
+
+def _memory_demand(target: Target, options: Options, taken_bytes: Sequence[int]) -> Demand:
+    whole = min(round(target.npu.memory_gib.value * 2**30), UNLIMITED)
+    taken = [*taken_bytes, *[0] * options.chips][: options.chips]
+    each = f" on each of {options.chips} chips" if options.chips > 1 else ""
+    return Demand(
+        f"{target.name}'s {size(whole)} of memory{each} ({target.npu.memory_gib.basis})",
+        capacities=tuple(max(0, whole - nbytes) for nbytes in taken),
+    )
+
+
+def _conflict_error(
+    conflict: Sequence[Demand],
+    is_proven: bool,
+    nodes: Sequence[Node],
+    standings: Mapping[Node, Standing],
+) -> Diagnostic:
+    """Shows one node for each demand, and for a tie also one that the NPU refuses."""
+    shown = [nodes[task] for demand in conflict for task in demand.tasks[:1]]
+    for demand in conflict:
+        refused = (nodes[t] for t in demand.tasks if standings[nodes[t]].legal == (HOST,))
+        shown += list(refused)[:1]
+    *others, last = (demand.text for demand in conflict)
+    demanded = f"{', '.join(others)} and {last}" if others else last
+    if is_proven:
+        message = f"{count(len(conflict), 'demand')} can't be met together: {demanded}"
+    else:
+        message = f"within its work limit the allocator found no plan that meets {demanded}"
+    remedy = "without any one of them, the others can be met"
+    if any(demand.capacities for demand in conflict):
+        remedy += "; more --chips or a narrower --quant make room"
+    places = (Place.of(node, standings[node].remarks()) for node in dict.fromkeys(shown))
+    return diagnostic(Code.CONFLICT, message, help=remedy, places=places)
 
 
 def _require_valid(problem: Problem, plan: Plan) -> None:

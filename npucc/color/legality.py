@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from itertools import combinations
 
 from npucc.color.problem import HOST, NPU, device_name
-from npucc.options import Pin
+from npucc.options import Options, Pin, Tie
 from npucc.selectors import select
 from npucc_ir import ops
-from npucc_ir.diagnostics import Code, Diagnostic, Place, count, diagnostic
+from npucc_ir.diagnostics import Code, Diagnostic, Place, count, diagnostic, error
 from npucc_ir.graph import Node
 from npucc_targets.schema import Refusal, Target
 
@@ -19,20 +21,23 @@ from npucc_targets.schema import Refusal, Target
 class Standing:
     """What is known of one node before costs are weighed."""
 
+    chips: tuple[int, ...]
     npu_refusals: list[Refusal]
     host_refusal: str = ""
     is_host_work: bool = False  # `--strict` lets it be
     pins: list[Pin] = field(default_factory=list)
+    ties: list[Tie] = field(default_factory=list)
     ignored_by: str = ""  # the selector that keeps it in float, and so on the host
 
     @property
     def legal(self) -> tuple[int, ...]:
-        return (HOST,) * (not self.host_refusal) + (NPU,) * (
-            not self.npu_refusals and not self.ignored_by
-        )
+        chips = () if self.npu_refusals or self.ignored_by else self.chips
+        return chips if self.host_refusal else (HOST, *chips)
 
     @property
     def devices(self) -> tuple[int, ...]:
+        if not self.pins:
+            return self.legal
         return tuple(d for d in self.legal if all(pin.allows(d) for pin in self.pins))
 
     @property
@@ -45,23 +50,26 @@ class Standing:
             ("npu", self.npu_text or ignored or "can run it"),
             ("host", self.host_refusal or "can run it"),
         ]
-        return remarks + [("pin", str(pin)) for pin in self.pins]
+        return remarks + [("pin", str(p)) for p in self.pins] + [("tie", str(t)) for t in self.ties]
 
 
 def assess(
-    nodes: Sequence[Node],
+    prototypes: Mapping[Node, Node],
     target: Target,
-    pins: Sequence[Pin],
+    options: Options,
     ignored: Mapping[Node, str],
     has_host_kernel: Callable[[str], bool],
 ) -> dict[Node, Standing]:
-    guard_work = _guard_work(nodes)
+    nodes = list(prototypes)
+    guard_work, refusals_of = _guard_work(nodes), cache(target.refusals)
+    chips = tuple(range(NPU, NPU + options.chips))
     standings = {}
     for node in nodes:
-        refusals = target.refusals(node)
+        refusals = refusals_of(prototypes[node])
         if node in guard_work:
             refusals = [Refusal("guards, and what only they use, are checked on the host")]
         standing = Standing(
+            chips,
             refusals,
             is_host_work=node in guard_work or node.op.kind in target.host_work.ops,
             ignored_by=ignored.get(node, ""),
@@ -69,21 +77,34 @@ def assess(
         if isinstance(node.op, ops.Opaque) and not has_host_kernel(node.op.target):
             standing.host_refusal = f"no kernel is registered for {node.op.label}"
         standings[node] = standing
-    for pin in pins:
-        for node in select(nodes, pin.selector):
-            # Pinning a module to the NPU is about its work, not about the guards found inside it.
-            if node not in guard_work or pin.selector in (node.name, node.op.label):
-                standings[node].pins.append(pin)
+
+    def meant_by(selector: str) -> list[Node]:
+        """Pinning or tying a module is about its work, not about the guards found inside it."""
+        found = select(nodes, selector)
+        return [n for n in found if n not in guard_work or selector in (n.name, n.op.label)]
+
+    for pin in dict.fromkeys(options.pin):
+        for node in meant_by(pin.selector):
+            standings[node].pins.append(pin)
+    for tie in dict.fromkeys(options.tie):
+        tied = dict.fromkeys(node for selector in tie.selectors for node in meant_by(selector))
+        if len(tied) < 2:
+            message = f"--tie {tie} names {count(len(tied), 'node')}, and so ties nothing"
+            raise error(Code.BAD_SELECTOR, message, help="join its selectors with commas: a,b")
+        for node in tied:
+            standings[node].ties.append(tie)
     return standings
 
 
 def _guard_work(nodes: Sequence[Node]) -> set[Node]:
     work: set[Node] = set()
     for node in reversed(nodes):
-        feeds_output = any(value.output_slots for value in node.results)
-        only_feeds_guards = node.results and not feeds_output and work.issuperset(node.users)
-        if only_feeds_guards or isinstance(node.op, ops.Guard):
-            work.add(node)
+        for value in node.results:
+            if value.output_slots or not work.issuperset(value.users):
+                break
+        else:
+            if node.results or isinstance(node.op, ops.Guard):
+                work.add(node)
     return work
 
 
@@ -110,19 +131,19 @@ def _fault(
     node: Node, standing: Standing, target: Target, strict: bool
 ) -> tuple[Code, str, str] | None:
     """The code, cause and remedy if `node` can get no color."""
+    if not (standing.npu_refusals or standing.host_refusal or standing.pins):
+        return None
     if not standing.legal:
         remedy = (
             f"register a CPU kernel for {node.op.label}, and load the file that does with --plugin"
         )
         return Code.NO_DEVICE, f"can run on no device of {target.name}", remedy
     if not standing.devices:
+        for one, other in combinations(standing.pins, 2):
+            if not any(one.allows(d) and other.allows(d) for d in (HOST, *standing.chips)):
+                cause = f"can't obey both --pin {one} and --pin {other}"
+                return Code.CONFLICT, cause, "drop one of the pins, or narrow its selector"
         pins = " and ".join(f"--pin {pin}" for pin in standing.pins)
-        if not any(all(pin.allows(d) for pin in standing.pins) for d in (HOST, NPU)):
-            return (
-                Code.CONFLICT,
-                f"can't obey both {pins}",
-                "drop one of the pins, or narrow its selector",
-            )
         remedy = (
             f"drop the pin or narrow its selector; {device_name(standing.legal[0])} can run them"
         )

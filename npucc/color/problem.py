@@ -102,7 +102,13 @@ class Problem:
     def working_bytes(self) -> list[int]:
         """For each task, the activations that a chip must hold at once to run it."""
         sizes = [0 if flow.is_state else flow.nbytes for flow in self.flows]
-        return [sum(sizes[flow] for flow in flows) for flows in self.touched]
+        return [sum([sizes[flow] for flow in flows]) for flows in self.touched]
+
+    @cached_property
+    def is_roomy(self) -> bool:
+        """Whether any chip could hold everything at once, so that memory can't matter."""
+        everything = sum(self.weights) + sum(flow.nbytes for flow in self.flows)
+        return everything <= min(self.capacities)
 
 
 class Transfer(NamedTuple):

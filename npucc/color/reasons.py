@@ -3,61 +3,115 @@
 from __future__ import annotations
 
 from collections import Counter
+from functools import cached_property
 
 from npucc.color.coloring import Coloring
-from npucc.color.problem import HOST, Flow, Task
+from npucc.color.moves import Moves
+from npucc.color.problem import HOST
+from npucc.color.schedule import stages
 from npucc.report import Reason
-from npucc.units import duration
+from npucc.units import duration, size
 
 
 def reasons(coloring: Coloring, greedy: bool) -> list[Reason]:
-    shifts = _transfer_shifts(coloring)
-    found = []
-    for index, node in enumerate(coloring.nodes):
-        standing, task = coloring.standings[node], coloring.problem.tasks[index]
+    explainer = _Explainer(coloring, greedy)
+    return [explainer.reason(index) for index in range(len(coloring.nodes))]
+
+
+class _Explainer:
+    def __init__(self, coloring: Coloring, greedy: bool) -> None:
+        self._coloring, self._greedy = coloring, greedy
+        self._problem, self._devices = coloring.problem, coloring.plan.devices
+        self._moves = Moves(self._problem, self._devices)
+        # What the allocator would put on the NPU if there were no limits.
+        self._wanted = coloring.solution.unlimited
+        if greedy:
+            self._wanted = [task.devices[-1] != HOST for task in self._problem.tasks]
+
+    def reason(self, index: int) -> Reason:
+        standing = self._coloring.standings[self._coloring.nodes[index]]
         if standing.ignored_by:
             text = f"kept in float, and so on the host, by --ignore {standing.ignored_by}"
-            found.append(Reason(kind="ignored", text=text))
-        elif standing.npu_refusals:
+            return Reason(kind="ignored", text=text)
+        if standing.npu_refusals:
             text = "; ".join(filter(None, [f"npu: {standing.npu_text}", standing.host_refusal]))
-            found.append(Reason(kind="illegal", text=text))
-        elif standing.pins:
+            return Reason(kind="illegal", text=text)
+        if standing.pins:
             pins = " and ".join(f"--pin {pin}" for pin in standing.pins)
-            found.append(Reason(kind="pinned", text=f"pinned by {pins}"))
-        elif greedy:
+            return Reason(kind="pinned", text=f"pinned by {pins}")
+        if standing.ties:
+            ties = " and ".join(f"--tie {tie}" for tie in standing.ties)
+            return Reason(kind="tied", text=f"it shares the device of all that {ties} names")
+        if limit := self._limit(index):
+            return limit
+        if self._greedy:
             text = "the greedy allocator puts every legal operator on the NPU"
-            found.append(Reason(kind="greedy", text=text))
-        else:
-            text = _cost_text(task, coloring.plan.devices[index], shifts[index])
-            found.append(Reason(kind="cost", text=text))
-    return found
+            return Reason(kind="greedy", text=text)
+        return Reason(kind="cost", text=self._cost_text(index))
 
+    def _limit(self, index: int) -> Reason | None:
+        """The limit that keeps a task from the side that it would otherwise have."""
+        if self._wanted[index] == (self._devices[index] != HOST):
+            return None
+        if index in self._too_large:
+            chips = "the chip has" if len(self._problem.chips) == 1 else "no chip has more than"
+            text = f"{chips} {size(self._most_free)} of memory left, too little for it"
+            return Reason(kind="capacity", text=text)
+        if self._segments_bind:
+            text = f"--max-segments {self._problem.max_segments} allows no further NPU segment"
+            return Reason(kind="segment-limit", text=text)
+        if self._too_large and self._wanted[index]:
+            text = "the operators around it don't fit the chip's memory, and it stays with them"
+            return Reason(kind="capacity", text=text)
+        return None
 
-def _cost_text(task: Task, device: int, transfer_shift_ns: int) -> str:
-    here, there = (task.host_ns, task.npu_ns) if device == HOST else (task.npu_ns, task.host_ns)
-    other = "NPU" if device == HOST else "host"
-    text = f"an estimated {duration(here / 1e3)} here and {duration(there / 1e3)} on the {other}"
-    if there > here:
+    @cached_property
+    def _most_free(self) -> int:
+        memory = self._coloring.plan.memory
+        return max(
+            self._problem.capacity(chip) - (memory[chip].total_bytes if chip in memory else 0)
+            for chip in self._problem.chips
+        )
+
+    @cached_property
+    def _too_large(self) -> set[int]:
+        """The wanted tasks on the host for which no chip has room."""
+        problem, memory = self._problem, self._coloring.plan.memory
+        arena = max((each.activation_bytes for each in memory.values()), default=0)
+        needs = Counter({t: max(0, n - arena) for t, n in enumerate(problem.working_bytes)})
+        for nbytes, users in problem.holdings:
+            needs.update(dict.fromkeys(users, nbytes))
+        return {
+            task
+            for task, nbytes in needs.items()
+            if nbytes > self._most_free and self._wanted[task] and self._devices[task] == HOST
+        }
+
+    @cached_property
+    def _segments_bind(self) -> bool:
+        problem = self._problem
+        if problem.max_segments is None:
+            return False
+        wanted = (max(stages(problem, self._wanted)) + 1) // 2
+        is_reached = self._coloring.plan.launches == problem.max_segments
+        return wanted > problem.max_segments or (is_reached and not problem.is_roomy)
+
+    def _cost_text(self, index: int) -> str:
+        task, device = self._problem.tasks[index], self._devices[index]
+        other = task.devices[-1] if device == HOST else HOST
+        here, there = task.cost_ns(device), task.cost_ns(other)
+        text = (
+            f"an estimated {duration(here / 1e3)} here and {duration(there / 1e3)} on the"
+            f" {'NPU' if device == HOST else 'host'}"
+        )
+        if there > here:
+            return text
+        others = task.devices[1:] if device == HOST else (HOST,)
+        shift = min(self._moves.transfer_ns(index, each) for each in others)
+        if shift > 0:
+            text += f"; moving it would add {duration(shift / 1e3)} of transfers"
+        if there + shift + self._problem.launch_ns >= here > there + shift:
+            text += "; moving it would need another NPU launch"
+        elif here > there + shift:
+            text += "; the allocator stopped, at its stated gap, before it gained from that"
         return text
-    if transfer_shift_ns > 0:
-        text += f"; moving it would add {duration(transfer_shift_ns / 1e3)} of transfers"
-    if there + transfer_shift_ns < here:
-        text += "; moving it would need another NPU launch"
-    return text
-
-
-def _transfer_shifts(coloring: Coloring) -> Counter[int]:
-    """For each task, how much more the transfers would cost if it alone changed sides."""
-    devices = coloring.plan.devices
-    shifts: Counter[int] = Counter()
-
-    def ends(flow: Flow) -> list[int | None]:
-        return [flow.producer, *flow.consumers, *[None] * flow.is_output]
-
-    for flow in coloring.problem.flows:
-        on_host = [task is None or devices[task] == HOST for task in ends(flow)]
-        sides = Counter(on_host)
-        for task, side in zip(ends(flow), on_host, strict=True):
-            if task is not None:
-                shifts[task] += flow.transfer_ns * ((sides[side] > 1) - (len(sides) > 1))
-    return shifts

@@ -8,29 +8,42 @@ from collections.abc import Sequence
 from npucc.color.coloring import Coloring
 from npucc.color.problem import HOST, Segment, device_name
 from npucc.color.reasons import reasons
+from npucc.color.solver import TOLERANCE
 from npucc.options import Options
-from npucc.report import UNPLACED, NodeReport, OperatorReport, Report, SegmentReport, Summary
-from npucc_ir.diagnostics import Diagnostic
+from npucc.report import (
+    UNPLACED,
+    MemoryReport,
+    NodeReport,
+    OperatorReport,
+    Report,
+    SegmentReport,
+    Summary,
+)
+from npucc.units import duration, percent
+from npucc_ir.collector import collector_paused
+from npucc_ir.diagnostics import Code, Diagnostic, diagnostic
 from npucc_targets.cost import CostModel
 
 
+@collector_paused()
 def build_report(
     coloring: Coloring, costs: CostModel, options: Options, warnings: Sequence[Diagnostic]
 ) -> Report:
-    nodes = _nodes(coloring, options)
+    nodes, plan = _nodes(coloring, options), coloring.plan
     on_npu = [node for node in nodes if node.device.startswith("npu")]
     macs = sum(node.macs for node in nodes)
     summary = Summary(
         nodes=len(nodes),
         npu_nodes=len(on_npu),
         host_nodes=sum(node.device == "host" for node in nodes),
-        npu_segments=sum(segment.device != HOST for segment in coloring.plan.segments),
+        npu_segments=plan.launches,
         macs=macs,
         npu_mac_share=_share(sum(node.macs for node in on_npu), macs),
         int8_mac_share=_share(sum(node.macs for node in on_npu if node.activation_bits == 8), macs),
-        estimated_us=coloring.plan.cost_ns / 1e3,
+        estimated_us=plan.cost_ns / 1e3,
         greedy_us=coloring.solution.greedy.cost_ns / 1e3,
         lower_bound_us=coloring.solution.lower_bound_ns / 1e3,
+        gap=_share(plan.cost_ns - coloring.solution.lower_bound_ns, plan.cost_ns),
     )
     return Report(
         target=costs.target.name,
@@ -40,9 +53,35 @@ def build_report(
         summary=summary,
         operators=_operators(nodes),
         segments=[_segment(coloring, segment, nodes) for segment in coloring.plan.segments],
+        memory=_memory(coloring),
         nodes=nodes,
-        diagnostics=[*coloring.errors, *warnings],
+        diagnostics=[*coloring.errors, *warnings, *_unproven(summary, options)],
     )
+
+
+def _unproven(summary: Summary, options: Options) -> list[Diagnostic]:
+    is_close = summary.estimated_us <= (1 + TOLERANCE) * summary.lower_bound_us
+    if is_close or options.allocator == "greedy":
+        return []
+    message = (
+        "the plan is valid but unproven: the allocator stopped at its work limit, and a plan up to"
+        f" {percent(summary.gap)} faster ({duration(summary.lower_bound_us)}) may exist"
+    )
+    return [diagnostic(Code.UNPROVEN, message)]
+
+
+def _memory(coloring: Coloring) -> list[MemoryReport]:
+    return [
+        MemoryReport(
+            device=device_name(chip),
+            capacity_bytes=coloring.problem.capacity(chip),
+            weight_bytes=memory.weight_bytes,
+            state_bytes=memory.state_bytes,
+            activation_bytes=memory.activation_bytes,
+            peak_live_bytes=memory.peak_live_bytes,
+        )
+        for chip, memory in coloring.plan.memory.items()
+    ]
 
 
 def _share(part: float, whole: float) -> float:

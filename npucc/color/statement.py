@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from functools import cache
+from typing import NamedTuple
 
 from npucc.artifact.manifest import keeps_encoding, operand_role
 from npucc.color.problem import Flow, Problem, Task
 from npucc.precision import PrecisionPlan
 from npucc_ir.graph import Node, Value
-from npucc_targets.cost import CostModel, device_bytes
+from npucc_targets.cost import CostModel, Precision, device_bytes
 
 ALIGNMENT = 64  # of every slot, so that any element type and vector load suits it
 _TABLE_BITS = 16
@@ -16,50 +18,75 @@ _BIAS_BITS = 32
 _SCALE_BYTES = 4
 
 
+class _Held(NamedTuple):
+    """A constant operand as a chip holds it."""
+
+    operand: int
+    role: str | None
+    nbytes: int
+
+
 def aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
 def state_problem(
-    nodes: Sequence[Node],
+    prototypes: Mapping[Node, Node],
     values: Sequence[Value],
+    devices: Sequence[tuple[int, ...]],
     costs: CostModel,
     precisions: PrecisionPlan,
     state: Collection[Value],
 ) -> Problem:
-    """Task i is `nodes[i]` and flow i is `values[i]`. Devices and limits are still to be set."""
+    """Task i is the ith node and flow i is `values[i]`. It has no pins, ties or limits yet."""
+
+    @cache
+    def priced(node: Node, precision: Precision) -> tuple[int, int, list[_Held]]:
+        constants = (index for index, operand in enumerate(node.operands) if operand.is_constant)
+        held = [_held(node, index, precision.weight_bits) for index in constants]
+        return costs.host_ns(node), costs.npu_ns(node, precision), held
+
     weights: dict[tuple[Value, str | None, int], int] = {}  # one for each form of a constant
     tasks = []
-    for node in nodes:
-        precision = precisions.of(node)
-        held = {
-            weights.setdefault(_held_form(node, index, precision.weight_bits), len(weights))
-            for index, operand in enumerate(node.operands)
-            if operand.is_constant
+    for (node, prototype), legal in zip(prototypes.items(), devices, strict=True):
+        host_ns, npu_ns, held = priced(prototype, precisions.of(node))
+        used = {
+            weights.setdefault((node.operands[i], role, n), len(weights)) for i, role, n in held
         }
-        tasks.append(
-            Task(costs.host_ns(node), costs.npu_ns(node, precision), (), tuple(sorted(held)))
-        )
-    position = {node: index for index, node in enumerate(nodes)}
-    slot_bits = _slot_bits(values, precisions)
-    flows = [
-        Flow(
-            position[value.producer] if value.producer else None,
-            tuple(sorted([position[user] for user in value.users])),
-            bool(value.output_slots),
-            costs.transfer_ns(value, precisions.bits(value)),
-            aligned(device_bytes(value, slot_bits[value])),
-            value in state,
-            value.dtype,
-            f"i{precisions.bits(value)}" if value.dtype.is_float else value.dtype,
-        )
-        for value in values
-    ]
-    return Problem(tasks, flows, costs.launch_ns, weights=[size for _, _, size in weights])
+        tasks.append(Task(host_ns, npu_ns, legal, tuple(sorted(used))))
+    flows = _flows(prototypes, values, costs, precisions, state)
+    return Problem(tasks, flows, costs.launch_ns, weights=[nbytes for _, _, nbytes in weights])
 
 
-def _held_form(node: Node, index: int, weight_bits: int) -> tuple[Value, str | None, int]:
-    """A constant operand, its role, and its bytes on a chip."""
+def _flows(
+    prototypes: Mapping[Node, Node],
+    values: Sequence[Value],
+    costs: CostModel,
+    precisions: PrecisionPlan,
+    state: Collection[Value],
+) -> list[Flow]:
+    position = {node: index for index, node in enumerate(prototypes)}
+    moves = {node for node in set(prototypes.values()) if node.operands and keeps_encoding(node)}
+    slot_bits: dict[Value, int] = {}
+    known: dict[Hashable, tuple[int, int, str]] = {}
+    flows = []
+    for value in values:
+        node, dtype = value.producer, value.type.dtype
+        slot_bits[value] = bits = precisions.bits(value)
+        if node and prototypes[node] in moves:  # it hands on its operand's codes, however wide
+            slot_bits[value] = max(bits, slot_bits.get(node.operands[0], _TABLE_BITS))
+        if (key := (dtype, value.type.shape, bits, slot_bits[value])) not in known:
+            nbytes = aligned(device_bytes(value, slot_bits[value]))
+            npu_type = f"i{bits}" if dtype.is_float else dtype
+            known[key] = costs.transfer_ns(value, bits), nbytes, npu_type
+        transfer_ns, nbytes, npu_type = known[key]
+        ends = position[node] if node else None, tuple(sorted([position[n] for n in value.users]))
+        is_output = bool(value.output_slots)
+        flows.append(Flow(*ends, is_output, transfer_ns, nbytes, value in state, dtype, npu_type))
+    return flows
+
+
+def _held(node: Node, index: int, weight_bits: int) -> _Held:
     value, role = node.operands[index], operand_role(node, index)
     if role is None:
         nbytes = value.type.nbytes
@@ -69,14 +96,4 @@ def _held_form(node: Node, index: int, weight_bits: int) -> tuple[Value, str | N
         nbytes += _SCALE_BYTES * value.type.with_shape(channels).elements
     else:
         nbytes = device_bytes(value, _BIAS_BITS if role == "bias" else _TABLE_BITS)
-    return value, role, aligned(nbytes)
-
-
-def _slot_bits(values: Sequence[Value], precisions: PrecisionPlan) -> dict[Value, int]:
-    """A move hands on its operand's codes, which may be wider than the plan says of its result."""
-    bits: dict[Value, int] = {}
-    for value in values:
-        bits[value] = precisions.bits(value)
-        if value.producer and keeps_encoding(value.producer):
-            bits[value] = max(bits[value], bits.get(value.producer.operands[0], _TABLE_BITS))
-    return bits
+    return _Held(index, role, aligned(nbytes))

@@ -11,7 +11,7 @@ from rich.console import RenderableType
 from npucc.explain.tables import device, table, text
 from npucc.report import UNPLACED, NodeReport, Report
 from npucc.selectors import Names, select_indices
-from npucc.units import duration, percent
+from npucc.units import duration, percent, size
 from npucc_ir.diagnostics import count, location
 
 _MAX_SEGMENT_ROWS = 12
@@ -37,12 +37,20 @@ def verdict(report: Report) -> Iterator[RenderableType]:
         f"{summary.npu_nodes:,} of {count(summary.nodes, 'operator')} on the NPU in"
         f" {count(summary.npu_segments, 'segment')}{work}"
     )
-    gap = 1 - summary.lower_bound_us / summary.estimated_us if summary.estimated_us else 0
-    proof = f"at most {percent(gap)} above the best plan" if gap else "proven the best plan"
+    proof = f"gap to the best plan {percent(summary.gap)} at most"
+    proof = proof if summary.gap else "proven the best plan"
     yield text(
         f"estimated latency {duration(summary.estimated_us)}, {proof} (greedy:"
         f" {duration(summary.greedy_us)})"
     )
+    for chip in report.memory:
+        parts = {
+            "weights": chip.weight_bytes,
+            "state": chip.state_bytes,
+            "activations": chip.activation_bytes,
+        }
+        held = ", ".join(f"{size(nbytes)} of {what}" for what, nbytes in parts.items() if nbytes)
+        yield text(f"{chip.device} holds {held or 'nothing'} in its {size(chip.capacity_bytes)}")
 
 
 def operator_summary(report: Report) -> RenderableType:
