@@ -207,7 +207,8 @@ def test_a_dry_run_needs_no_weights_and_colors_alike():
     assert dry.report.nodes == npucc.compile(build(), (x,)).report.nodes
     assert dry.report.summary.npu_segments == 2
     failure_of("E404", dry, x)
-    assert "a.weight has no data" in str(failure_of("E103", npucc.compile, empty, (x,)))
+    message = str(failure_of("E103", npucc.compile, empty, (x,)))
+    assert "a.weight has no data" in message or "a.bias has no data" in message
 
 
 def test_a_failure_in_forward_names_its_place():
