@@ -16,9 +16,10 @@ from npucc_ir.diagnostics import Code, error
 from npucc_targets.loading import load_target
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
 
-    from npucc.runtime.simulator import Simulator
+    from npucc.generate.generator import Generator
+    from npucc.runtime.entry_points import EntryPoints
 
 StrPath = str | os.PathLike[str]
 
@@ -32,7 +33,34 @@ class Artifact:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Take the model's arguments and return torch tensors, in the structure that it does."""
-        return self._simulator(args, kwargs)
+        if self._file.generation is not None:
+            help = "call its generate, or compile the model with task='forward'"
+            raise error(
+                Code.BAD_INPUT,
+                "the artifact generates text, and has no plain forward call",
+                help=help,
+            )
+        return self._entries(args, kwargs)
+
+    def generate(self, input_ids: Any = None, *, streamer: Any = None, **kwargs: Any) -> Any:
+        """Token ids, the prompts' first, as Transformers' `generate` returns them.
+
+        It takes the model's inputs and Transformers' settings for greedy search and sampling, and
+        also a `seed`. `temperature` and `seed` may be lists, with one for each row.
+        """
+        return self._generator.generate({"input_ids": input_ids, **kwargs}, streamer)
+
+    def prefill(self, input_ids: Any = None, **kwargs: Any) -> Tensor:
+        """Start the cache over with one prompt, and return the logits of the token after it."""
+        return self._generator.start({"input_ids": input_ids, **kwargs})
+
+    def decode(self, tokens: Sequence[int] | Tensor) -> Tensor:
+        """Append one token, or a whole decode window, and return the logits after each."""
+        return self._generator.decoder.extend(tokens)
+
+    def roll_back(self, count: int) -> None:
+        """Take the last `count` tokens out of the cache."""
+        self._generator.decoder.roll_back(count)
 
     def save(self, path: StrPath) -> None:
         """Write the `.nxq` file. State is saved as it was at compilation."""
@@ -48,10 +76,19 @@ class Artifact:
         return self._optional_file
 
     @cached_property
-    def _simulator(self) -> Simulator:
-        from npucc.runtime.simulator import Simulator
+    def _entries(self) -> EntryPoints:
+        from npucc.runtime.entry_points import EntryPoints
 
-        return Simulator(self._file)
+        return EntryPoints(self._file)
+
+    @cached_property
+    def _generator(self) -> Generator:
+        if (generation := self._file.generation) is None:
+            help = "compile a language model with --task generate, or task='generate'"
+            raise error(Code.BAD_INPUT, "the artifact was not compiled to generate", help=help)
+        from npucc.generate.generator import Generator
+
+        return Generator(self._entries, generation)
 
     def __repr__(self) -> str:
         summary = self.report.summary
@@ -102,6 +139,7 @@ def compile_with(
     from npucc.frontend.sources import resolve
     from npucc.progress import Progress
     from npucc.quant.limits import require_device
+    from npucc.stages import Job
 
     check_fold_names(config.disable_fold)
     require_device(config.device)
@@ -109,16 +147,21 @@ def compile_with(
     shown = Progress(progress)
     with shown.stage("load"):
         source = resolve(
-            model, args, kwargs, config.inputs, weights="none" if config.dry_run else "streamed"
+            model,
+            args,
+            kwargs,
+            config.inputs,
+            weights="none" if config.dry_run else "streamed",
+            task=config.wanted_task,
         )
-    return Artifact(*pipeline.run_on_cpu(pipeline.Job(source, target, config, shown)))
+    return Artifact(*pipeline.run(Job(source, target, config, shown)))
 
 
 def load(path: StrPath, *, plugin: Plugins = ()) -> Artifact:
     """Open an `.nxq` file. `plugin` names the files or modules that define its custom operators."""
     file = ArtifactFile.open(Path(path))
     load_plugins(plugin)
-    if file.manifest.custom_ops:
+    if any(file.entry(name).manifest.custom_ops for name in file.entry_names):
         from npucc.runtime.simulator import require_custom_ops
 
         require_custom_ops(file)

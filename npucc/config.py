@@ -83,6 +83,8 @@ def _bad_setting(
 ) -> NpuccError:
     faults = failure.errors()
     fault = next((each for each in faults if each["type"] == "extra_forbidden"), faults[0])
+    if not fault["loc"]:
+        return error(Code.BAD_OPTION, fault["msg"].removeprefix("Value error, "))
     name, last = str(fault["loc"][0]), str(fault["loc"][-1])
     where = places.get(name, "")
     if fault["type"] == "extra_forbidden":
@@ -125,7 +127,7 @@ def _respelled(stated: Mapping[Any, Any], where: str) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for key, value in stated.items():
         name = re.sub(r"[-\s]+", "_", str(key).strip().lower())
-        if name in ("pins", "ties", "overrides", "plugins", "disable_folds"):
+        if name in ("pins", "ties", "overrides", "plugins", "disable_folds", "image_sizes"):
             name = name[:-1]
         if name in settings:
             raise error(Code.BAD_OPTION, f"{where} sets {name} twice")

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
-from typing import IO
 
 import torch
 from torch import Tensor
@@ -28,58 +27,55 @@ from npucc.frontend.importer import Program
 from npucc.options import Options
 from npucc.progress import Progress
 from npucc.quant.in_integers import Quantization
-from npucc.report import Report
 from npucc.runtime.constants import evaluate
 from npucc.runtime.integer_weight import IntegerWeight
 from npucc.runtime.quantized import Quantized
 from npucc.runtime.torch_types import type_of
 from npucc_ir import ops
 from npucc_ir.graph import Value
+from npucc_ir.tensors import State
 from npucc_ir.text import is_printed_in_full, print_graph
 from npucc_targets.schema import Target
 
 
 def emit(
-    file: IO[bytes],
+    writer: ArtifactWriter,
     program: Program,
     coloring: Coloring,
     quantization: Quantization | None,
     options: Options,
     target: Target,
-    report: Report,
     progress: Progress,
-) -> None:
+) -> tuple[str, Manifest]:
+    """Stores the tensors, and returns the graph's text and the manifest that name them."""
     graph_text = print_graph(program.graph, data=False)  # this also names the constants
     tables = [node for node in coloring.nodes if quantization and node in quantization.tables]
     plain, quantized = _constants_by_form(program, coloring, quantization)
     opaque = (node.op for node in coloring.nodes if isinstance(node.op, ops.Opaque))
     encodings = quantization.activations() if quantization else {}
-    with ArtifactWriter(file) as writer:
-        stored = {
-            key: _store_quantized(writer, quantized[key]())
-            for key in progress.track(quantized, "write weights")
-        }
-        manifest = Manifest(
-            versions={name: version(name) for name in ("npucc", "torch")},
-            options=options,
-            target=target,
-            signature=program.signature,
-            custom_ops=sorted({op.target for op in opaque if op.is_custom}),
-            segments=_segments(coloring),
-            arenas=_arenas(coloring if quantization else coloring.in_own_types()),
-            encodings={value.name: encoding for value, encoding in encodings.items()},
-            constants={
-                value.name: _store(writer, evaluate(value))
-                for value in progress.track(plain, "write constants")
-            },
-            npu_constants={
-                key: each for key, each in stored.items() if isinstance(each, NpuConstant)
-            },
-            weights={key: each for key, each in stored.items() if isinstance(each, StoredWeight)},
-            integer_tables=[node.name for node in tables],
-            initial_state=[_store(writer, evaluate(value)) for value in program.initial_state],
-        )
-        writer.add_program(graph_text, manifest, report)
+    stored = {
+        key: _store_quantized(writer, quantized[key]())
+        for key in progress.track(quantized, "write weights")
+    }
+    manifest = Manifest(
+        versions={name: version(name) for name in ("npucc", "torch")},
+        options=options,
+        target=target,
+        signature=program.signature,
+        custom_ops=sorted({op.target for op in opaque if op.is_custom}),
+        segments=_segments(coloring),
+        arenas=_arenas(coloring if quantization else coloring.in_own_types()),
+        encodings={value.name: encoding for value, encoding in encodings.items()},
+        constants={
+            value.name: _store(writer, evaluate(value))
+            for value in progress.track(plain, "write constants")
+        },
+        npu_constants={key: each for key, each in stored.items() if isinstance(each, NpuConstant)},
+        weights={key: each for key, each in stored.items() if isinstance(each, StoredWeight)},
+        integer_tables=[node.name for node in tables],
+        initial_state=[_store(writer, evaluate(value)) for value in program.initial_state],
+    )
+    return graph_text, manifest
 
 
 def _constants_by_form(
@@ -90,14 +86,14 @@ def _constants_by_form(
     quantized: dict[str, Callable[[], IntegerWeight | Quantized]] = {}
     for node in coloring.nodes:
         for index, value in enumerate(node.operands):
-            if not value.is_constant:
+            if not value.is_constant or isinstance(value.data, State):
                 continue
             if quantization and node in quantization.npu_nodes and operand_role(node, index):
                 quantized[npu_constant_key(node, index)] = partial(
-                    quantization.calibration.npu_constant, node, index
+                    quantization.npu_constant, node, index
                 )
             elif quantization and node in quantization.tables and index == 0:
-                quantized[table_key(node)] = quantization.calibration.weights[value, 0].get
+                quantized[table_key(node)] = partial(quantization.table, node)
             else:
                 plain.append(value)
     return [value for value in dict.fromkeys(plain) if not is_printed_in_full(value)], quantized

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
 from npucc.color.problem import HOST, device_name
-from npucc.quantization_options import QuantizationOptions, Scheme, any_case, one_or_many
+from npucc.entry_options import EntryOptions
+from npucc.quantization_options import QuantizationOptions, any_case, one_or_many
 from npucc_ir.diagnostics import Code, count, error
 from npucc_targets.cost import CostModel
 from npucc_targets.schema import Target
@@ -51,7 +52,7 @@ class Tie(BaseModel):
         return ",".join(self.selectors)
 
 
-class Options(QuantizationOptions):
+class Options(EntryOptions, QuantizationOptions):
     """Everything that shapes an artifact, and is recorded in it. No paths belong here."""
 
     allocator: Annotated[Allocator, BeforeValidator(any_case)] = "optimal"
@@ -92,9 +93,16 @@ class Options(QuantizationOptions):
             *(("override", override.select) for override in self.override),
         ]
 
-    @property
-    def scheme(self) -> Scheme:
-        return self.quant
+    def with_only(self, is_kept: Callable[[str], bool]) -> Options:
+        """Without the other selectors, which are for other entry points."""
+        ties = (tuple(filter(is_kept, tie.selectors)) for tie in self.tie)
+        kept = {
+            "pin": tuple(pin for pin in self.pin if is_kept(pin.selector)),
+            "tie": tuple(Tie(selectors=selectors) for selectors in ties if selectors),
+            "ignore": tuple(filter(is_kept, self.ignore)),
+            "override": tuple(each for each in self.override if is_kept(each.select)),
+        }
+        return self.model_copy(update=kept)
 
     def cost_model(self, target: Target) -> CostModel:
         """The costs on `target`, which must offer what these options ask for."""

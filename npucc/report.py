@@ -102,6 +102,21 @@ class QuantizationReport(BaseModel):
     checked_samples: int
 
 
+class EntryReport(BaseModel):
+    name: str
+    summary: Summary
+
+
+class GenerationReport(BaseModel):
+    """Estimates, with the cache half full."""
+
+    max_context: int
+    prefill_chunk: int
+    prompt_tokens: int  # of the example
+    first_token_us: float  # for that prompt, with its images
+    tokens_per_s: float
+
+
 class Report(BaseModel):
     target: str
     core_mode: str
@@ -114,4 +129,8 @@ class Report(BaseModel):
     nodes: list[NodeReport]
     diagnostics: list[Diagnostic]
     selectors: list[SelectorMatch] = []
+    # With several entry points: the one that all of the above is about, and all of them.
+    entry: str = ""
+    entries: list[EntryReport] = []
+    generation: GenerationReport | None = None
     quantization: QuantizationReport | None = None  # None in a dry run, or if nothing is quantized

@@ -20,16 +20,13 @@ class Names(NamedTuple):
     modules: Sequence[str]  # of every call that was fused into it, in each spelling
 
 
+def names_of(node: Node) -> Names:
+    paths = [path for site in node.origin.sites() for path in (site.module, site.stored_module)]
+    return Names(node.name, node.op.label, paths)
+
+
 def select(nodes: Sequence[Node], selector: str) -> list[Node]:
-    names = [
-        Names(
-            n.name,
-            n.op.label,
-            [path for s in n.origin.sites() for path in (s.module, s.stored_module)],
-        )
-        for n in nodes
-    ]
-    return [nodes[index] for index in select_indices(names, selector)]
+    return [nodes[index] for index in select_indices([*map(names_of, nodes)], selector)]
 
 
 def match_counts(
@@ -39,6 +36,11 @@ def match_counts(
         SelectorMatch(option=option, selector=s, nodes=len(select(nodes, s)))
         for option, s in selectors
     ]
+
+
+def matches_any(nodes: Sequence[Node], selector: str) -> bool:
+    matches = _matcher(selector)
+    return any(matches(spelling) for node in nodes for spelling in _spellings(names_of(node)))
 
 
 def select_indices(candidates: Sequence[Names], selector: str) -> list[int]:

@@ -28,6 +28,7 @@ class Code(StrEnum):
     FORWARD_RAISED = "E101"
     NOT_CAPTURABLE = "E102"
     NO_WEIGHTS = "E103"
+    NOT_GENERATIVE = "E110"
     WEIGHT_DEPENDENT_GUARD = "W101"
     TRAINING_MODE = "W102"
     FOLD_RAISED = "W103"
@@ -54,6 +55,7 @@ class Code(StrEnum):
     GUARD_FAILED = "E502"
     KERNEL_FAILED = "E503"
     MISMATCH = "E504"
+    RESIZED = "N501"
 
     @property
     def severity(self) -> Severity:

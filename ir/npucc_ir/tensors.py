@@ -37,4 +37,14 @@ class Derived:
     index: int = 0
 
 
-ConstantData = Literal | Weight | Derived
+@dataclass(frozen=True, eq=False)
+class State:
+    """Memory that stays on its op's device, and that entry points share by name: a cache.
+
+    It is added after folding, which would take it for a constant.
+    """
+
+    name: str
+
+
+ConstantData = Literal | Weight | Derived | State

@@ -27,7 +27,7 @@ from npucc_ir.collector import collector_paused
 from npucc_ir.graph import Graph, Node, Value, with_ingredients
 from npucc_ir.ops import OPS, Op, Range, TypeRuleError
 from npucc_ir.origin import Origin, Site
-from npucc_ir.tensors import Derived, Literal, Weight
+from npucc_ir.tensors import Derived, Literal, State, Weight
 from npucc_ir.types import DType, TensorType
 
 _READABLE_ELEMENTS = 16  # a larger literal is printed as base64
@@ -83,6 +83,8 @@ def _constant(value: Value, data: bool) -> str:
     match value.data:
         case Weight(name):
             return f"weight {json.dumps(name)}"
+        case State(name):
+            return f"state {json.dumps(name)}"
         case Derived(op, operands, index) if data:
             return f"derived {index} {_call(op, operands)}"
         case Literal(array) if is_printed_in_full(value):
@@ -139,6 +141,8 @@ class _Statement:
         self.expect("$", "the end of the line")
 
     def constant(self, type: TensorType) -> Value:
+        if self.accept("state"):
+            return Value(type, data=State(str(self.json())))
         if self.accept("weight"):
             return Value(type, data=Weight(str(self.json())))
         if match := self.accept(r"derived (\d+)"):

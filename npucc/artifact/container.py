@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import json
 import mmap
@@ -9,7 +10,7 @@ import os
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +18,7 @@ from typing import IO, Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from npucc.artifact.generation import Generation
 from npucc.artifact.manifest import FORMAT, Manifest
 from npucc.report import Report
 from npucc_ir.diagnostics import Code, NpuccError, describe, error
@@ -25,10 +27,17 @@ from npucc_ir.text import ParseError, parse_graph
 
 M = TypeVar("M", bound=BaseModel)
 
+MAIN_ENTRY = "forward"
+GENERATION = "generation.json"
+
 _ALIGNMENT = 64
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
 _ZIP64_EXTRA_BYTES = 20
 _PADDING_ID = 0xD935  # the extra field that Android's zipalign pads with
+
+
+def _folder(entry: int) -> str:
+    return f"entries/{entry}/" if entry else ""
 
 
 class ArtifactWriter:
@@ -38,6 +47,7 @@ class ArtifactWriter:
         self._file = file
         self._zip = zipfile.ZipFile(file, "w")
         self._by_digest: dict[bytes, str] = {}
+        self._entries: list[str] = []
         self._add("format.json", json.dumps({"nxq": FORMAT}).encode())
 
     def __enter__(self) -> ArtifactWriter:
@@ -53,10 +63,16 @@ class ArtifactWriter:
             self._add(self._by_digest[digest], data)
         return self._by_digest[digest]
 
-    def add_program(self, graph_text: str, manifest: Manifest, report: Report) -> None:
-        self._add("graph.txt", graph_text.encode())
-        self._add("manifest.json", manifest.model_dump_json().encode())
-        self._add("report.json", report.model_dump_json().encode())
+    def add_entry(self, name: str, graph_text: str, manifest: Manifest, report: Report) -> None:
+        folder = _folder(len(self._entries))
+        self._entries.append(name)
+        self._add(f"{folder}graph.txt", graph_text.encode())
+        self._add(f"{folder}manifest.json", manifest.model_dump_json().encode())
+        self._add(f"{folder}report.json", report.model_dump_json().encode())
+
+    def finish(self, parts: Mapping[str, bytes]) -> None:
+        for name, data in {**parts, "entries.json": json.dumps(self._entries).encode()}.items():
+            self._add(name, data)
 
     def _add(self, name: str, data: bytes | memoryview) -> None:
         info = zipfile.ZipInfo(name)  # dated 1980, like every member
@@ -69,10 +85,15 @@ class ArtifactWriter:
 
 
 class ArtifactFile:
-    """An open artifact. Each part is read, and its checksum checked, when it is first needed."""
+    """An open artifact. Each part is read, and its checksum checked, when it is first needed.
+
+    Its graph, manifest and report are those of one entry point: the first, or that of `entry`.
+    """
 
     def __init__(self, file: IO[bytes], name: str) -> None:
         self.name = name
+        self._folder = ""
+        self._views: dict[str, ArtifactFile] = {"": self}
         try:
             with zipfile.ZipFile(file) as archive:
                 self._members = {info.filename: info for info in archive.infolist()}
@@ -116,16 +137,39 @@ class ArtifactFile:
         return sum(i.file_size for name, i in self._members.items() if name.startswith("tensors/"))
 
     @cached_property
+    def entry_names(self) -> list[str]:
+        names = self._json("entries.json")
+        if not (isinstance(names, list) and names and all(isinstance(each, str) for each in names)):
+            raise self.damaged("its list of entry points is invalid")
+        return names
+
+    def entry(self, name: str) -> ArtifactFile:
+        if name not in self.entry_names:
+            help = f"its entry points are {', '.join(self.entry_names)}"
+            raise error(Code.BAD_OPTION, f"{self.name} has no entry point {name}", help=help)
+        folder = _folder(self.entry_names.index(name))
+        if folder not in self._views:
+            self._views[folder] = view = copy.copy(self)
+            view._folder = folder
+            for part in ("report", "manifest", "graph"):
+                vars(view).pop(part, None)
+        return self._views[folder]
+
+    @cached_property
+    def generation(self) -> Generation | None:
+        return self._model(GENERATION, Generation) if GENERATION in self._members else None
+
+    @cached_property
     def report(self) -> Report:
-        return self._model("report.json", Report)
+        return self._model(f"{self._folder}report.json", Report)
 
     @cached_property
     def manifest(self) -> Manifest:
-        return self._model("manifest.json", Manifest)
+        return self._model(f"{self._folder}manifest.json", Manifest)
 
     @property
     def graph_text(self) -> str:
-        return str(self.member("graph.txt"), "utf-8", "replace")
+        return str(self.member(f"{self._folder}graph.txt"), "utf-8", "replace")
 
     @cached_property
     def graph(self) -> Graph:

@@ -15,6 +15,7 @@ from npucc.cli import flags
 from npucc.cli.output import show, show_diagnostics, show_json
 from npucc.config import Config
 from npucc.explain import coloring
+from npucc.explain.entries import entry_points
 from npucc.explain.quantization import quantization_lines
 from npucc.explain.tables import text
 from npucc.report import Report
@@ -31,6 +32,13 @@ def compile_command(
     inputs: flags.Inputs = None,
     config: flags.ConfigFile = None,
     calibration: flags.Calibration = None,
+    task: flags.TaskName = None,
+    shapes: flags.Shapes = None,
+    max_context: flags.MaxContext = None,
+    prefill_chunk: flags.PrefillChunk = None,
+    decode_window: flags.DecodeWindow = None,
+    window_attention: flags.WindowAttentionName = None,
+    image_size: flags.ImageSizes = None,
     quant: flags.Quant = None,
     preset: flags.PresetName = None,
     error_budget: flags.ErrorBudget = None,
@@ -78,6 +86,7 @@ def compile_command(
             "",
             coloring.verdict(report),
             quantization_lines(report),
+            entry_points(report),
         )
     _exit_if_failed(report)
     if not json and not settings.dry_run:
@@ -95,6 +104,8 @@ def explain_command(
     every_node: Annotated[bool, Option("--all", help="List every node with its reason.")] = False,
     target: flags.Target = None,
     inputs: flags.Inputs = None,
+    entry: flags.EntryName = None,
+    task: flags.TaskName = None,
     quant: flags.Quant = None,
     config: flags.ConfigFile = None,
     ignore: flags.Ignores = None,
@@ -112,16 +123,19 @@ def explain_command(
     json: flags.Json = False,
 ) -> None:
     """Say which device each operator got, and why."""
-    given = _given(locals(), "subject", "node", "every_node", "json")
+    given = _given(locals(), "subject", "node", "every_node", "json", "entry")
     if subject.lower().endswith(".nxq") or (
         Path(subject).is_file() and not subject.endswith(".py")
     ):
-        report = ArtifactFile.open(Path(subject)).report
+        file = ArtifactFile.open(Path(subject))
+        report = (file.entry(entry) if entry else file).report
         if unusable := [
             name for name, value in given.items() if (name, value) != ("target", report.target)
         ]:
             flag = f"--{unusable[0].replace('_', '-')}"
             raise typer.BadParameter(f"{flag} applies to a SOURCE; an artifact is already colored")
+    elif entry:
+        raise typer.BadParameter("--entry applies to an artifact")
     else:
         report = _report_of(subject, Config.of(**given, dry_run=True))
     show_diagnostics(report.diagnostics)
@@ -135,6 +149,7 @@ def explain_command(
     else:
         show(
             coloring.overview(report),
+            entry_points(report),
             "",
             text("--all lists every node, and --node SELECTOR explains some in full"),
         )

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from npucc.entry_options import Task, WindowAttention
 from npucc.options import Allocator
 from npucc.quantization_options import Observer, Preset, Scheme
 
@@ -114,5 +115,34 @@ Device = Annotated[str | None, _quantizing(metavar="cpu|cuda", help="Where to ca
 MemoryLimit = Annotated[
     str | None,
     _quantizing(metavar="SIZE", help="Such as 2GB (default 4GB); the rest goes to disk."),
+]
+
+
+def _entry(**how: Any) -> Any:
+    return Option(rich_help_panel="Entry points", case_sensitive=False, **how)
+
+
+TaskName = Annotated[
+    Task | None,
+    _entry(help="Default: generate for a Hugging Face language model, unless --inputs is given."),
+]
+Shapes = Annotated[
+    list[str] | None,
+    _entry(metavar="NAME=1x3x224x224[,...]", help="A variant for inputs of these sizes."),
+]
+MaxContext = Annotated[int | None, _entry(help="The tokens that the cache holds (default 1024).")]
+PrefillChunk = Annotated[
+    int | None, _entry(help="The tokens that one prefill call reads (default 64).")
+]
+DecodeWindow = Annotated[int | None, _entry(help="Add an entry point that scores so many tokens.")]
+WindowAttentionName = Annotated[
+    WindowAttention | None, _entry(help="Whether a window's tokens see later ones.")
+]
+ImageSizes = Annotated[
+    list[str] | None,
+    _entry(metavar="WxH[,WxH...]", help="A variant of the vision tower for such images."),
+]
+EntryName = Annotated[
+    str | None, Option(metavar="NAME", help="The entry point (default: the first).")
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]

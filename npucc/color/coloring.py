@@ -10,7 +10,7 @@ from npucc.color.demands import Demand, imposed, minimal_conflict
 from npucc.color.legality import Standing, assess, missing_operators
 from npucc.color.likeness import prototypes
 from npucc.color.memory import plan_memory
-from npucc.color.problem import HOST, UNLIMITED, Plan, Problem
+from npucc.color.problem import HOST, UNLIMITED, Plan, Problem, device_name
 from npucc.color.solver import WORK, NoPlan, Solution, solve
 from npucc.color.statement import aligned, state_problem
 from npucc.options import Options
@@ -58,9 +58,13 @@ def color(
     precisions: PrecisionPlan,
     has_host_kernel: Callable[[str], bool],
     state: Collection[Value] = (),
-    taken_bytes: Sequence[int] = (),
+    taken_bytes: Sequence[int] | None = (),
+    given: Mapping[Node, int] | None = None,
 ) -> Coloring:
-    """`state` are the inputs that persist, and `taken_bytes` what each chip already holds."""
+    """`state` are the inputs that persist, and `given` the devices that are already decided.
+
+    `taken_bytes` is what each chip already holds; None for a graph that no chip will run.
+    """
     nodes, target = graph.nodes, costs.target
     alike = prototypes(nodes)
     standings = assess(alike, target, options, precisions.ignored, has_host_kernel)
@@ -71,7 +75,8 @@ def color(
         state_problem(alike, values, legal, costs, precisions, state),
         capacities=(UNLIMITED,) * options.chips,
     )
-    demands = [*_user_demands(standings, options), _memory_demand(target, options, taken_bytes)]
+    demands = _given_demands(standings, given) if given else _user_demands(standings, options)
+    demands += [] if taken_bytes is None else [_memory_demand(target, options, taken_bytes)]
     is_greedy = options.allocator == "greedy"
     while True:
         problem = imposed(unconstrained, demands)
@@ -85,6 +90,19 @@ def color(
     plan = chosen if isinstance(chosen, Plan) else plan_memory(problem, chosen)
     _require_valid(problem, plan)
     return Coloring(nodes, values, standings, precisions, problem, solution, plan, errors)
+
+
+def _given_demands(standings: Mapping[Node, Standing], given: Mapping[Node, int]) -> list[Demand]:
+    for node in given:
+        standings[node].is_given = True
+    return [
+        Demand(
+            f"the decode step's share of {device_name(device)}",
+            tuple(index for index, node in enumerate(standings) if given.get(node) == device),
+            (device,),
+        )
+        for device in sorted(set(given.values()))
+    ]
 
 
 def _user_demands(standings: Mapping[Node, Standing], options: Options) -> list[Demand]:

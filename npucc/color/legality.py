@@ -27,7 +27,8 @@ class Standing:
     is_host_work: bool = False  # `--strict` lets it be
     pins: list[Pin] = field(default_factory=list)
     ties: list[Tie] = field(default_factory=list)
-    ignored_by: str = ""  # the selector that keeps it in float, and so on the host
+    ignored_by: str = ""  # why it is kept in float, and so on the host
+    is_given: bool = False  # its device is that of its twin in another entry point
 
     @property
     def legal(self) -> tuple[int, ...]:
@@ -45,7 +46,7 @@ class Standing:
         return "; ".join(map(str, self.npu_refusals))
 
     def remarks(self) -> list[tuple[str, str]]:
-        ignored = self.ignored_by and f"--ignore {self.ignored_by} keeps it in float"
+        ignored = self.ignored_by and f"it is kept in float {self.ignored_by}"
         remarks = [
             ("npu", self.npu_text or ignored or "can run it"),
             ("host", self.host_refusal or "can run it"),
@@ -61,7 +62,7 @@ def assess(
     has_host_kernel: Callable[[str], bool],
 ) -> dict[Node, Standing]:
     nodes = list(prototypes)
-    guard_work, refusals_of = _guard_work(nodes), cache(target.refusals)
+    guard_work, refusals_of = guard_work_of(nodes), cache(target.refusals)
     chips = tuple(range(NPU, NPU + options.chips))
     standings = {}
     for node in nodes:
@@ -96,14 +97,16 @@ def assess(
     return standings
 
 
-def _guard_work(nodes: Sequence[Node]) -> set[Node]:
+def guard_work_of(nodes: Sequence[Node]) -> set[Node]:
     work: set[Node] = set()
     for node in reversed(nodes):
         for value in node.results:
             if value.output_slots or not work.issuperset(value.users):
                 break
         else:
-            if node.results or isinstance(node.op, ops.Guard):
+            if isinstance(node.op, ops.Guard) or (
+                node.results and not isinstance(node.op, ops.CachedAttention)
+            ):
                 work.add(node)
     return work
 

@@ -31,7 +31,7 @@ class _Explainer:
     def reason(self, index: int) -> Reason:
         standing = self._coloring.standings[self._coloring.nodes[index]]
         if standing.ignored_by:
-            text = f"kept in float, and so on the host, by --ignore {standing.ignored_by}"
+            text = f"kept in float, and so on the host, {standing.ignored_by}"
             return Reason(kind="ignored", text=text)
         if standing.npu_refusals:
             text = "; ".join(filter(None, [f"npu: {standing.npu_text}", standing.host_refusal]))
@@ -42,6 +42,10 @@ class _Explainer:
         if standing.ties:
             ties = " and ".join(f"--tie {tie}" for tie in standing.ties)
             return Reason(kind="tied", text=f"it shares the device of all that {ties} names")
+        if standing.is_given:
+            return Reason(
+                kind="tied", text="it is where the decode step keeps their weights and cache"
+            )
         if limit := self._limit(index):
             return limit
         if self._greedy:

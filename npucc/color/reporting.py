@@ -48,7 +48,7 @@ def build_report(
     return Report(
         target=costs.target.name,
         core_mode=costs.core_mode,
-        quant=options.scheme,
+        quant=options.quant,
         allocator=options.allocator,
         summary=summary,
         operators=_operators(nodes),

@@ -45,7 +45,7 @@ def capture(
     forward: Callable[..., Any] | None = None,
 ) -> Capture:
     """Capture a call of `model`, or of `forward`, which is one of its methods."""
-    positional = _positional_names(forward or model.forward, len(args))
+    positional = positional_names(forward or model.forward, len(args))
     arguments = name_arguments(positional, args, kwargs)
     trace = Trace(CallSites(model))
     tensors = ModelTensors(model, trace)
@@ -161,7 +161,7 @@ def _capturing(trace: Trace) -> Iterator[None]:
         trace.is_finished = True
 
 
-def _positional_names(forward: Callable[..., Any], given: int) -> list[str]:
+def positional_names(forward: Callable[..., Any], given: int) -> list[str]:
     try:
         parameters = list(inspect.signature(forward).parameters.values())
     except (TypeError, ValueError):

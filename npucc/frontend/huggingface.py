@@ -9,19 +9,20 @@ from typing import Any
 
 import transformers
 
+from npucc.entry_options import Task
 from npucc.frontend import checkpoint, compressed
 from npucc.frontend.empty_models import without_weights
 from npucc.frontend.made_up_inputs import InputMaker
-from npucc.frontend.sources import Loaded, Weights
+from npucc.frontend.sources import Loaded, Weights, can_generate
 from npucc_ir.diagnostics import Code, describe, error
 
 
-def load(source: str, weights: Weights, make_inputs: bool) -> Loaded:
+def load(source: str, weights: Weights, task: Task | None, make_inputs: bool) -> Loaded:
     if Path(source).is_dir() and not (Path(source) / "config.json").is_file():
         raise error(
             Code.UNREADABLE_FILE, f"can't read {Path(source) / 'config.json'}: No such file"
         )
-    with _quiet():
+    with quiet():
         try:
             config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
         except Exception as failure:
@@ -36,20 +37,32 @@ def load(source: str, weights: Weights, make_inputs: bool) -> Loaded:
             message = f"can't load the model {source}: {describe(failure, 300)}"
             help = "--dry-run needs only its config.json" if weights != "none" else ""
             raise error(Code.BAD_SOURCE, message, help=help) from failure
-    if make_inputs:
+    loaded.generates = task != "forward" and make_inputs and can_generate(loaded.model)
+    if make_inputs and not loaded.generates:
         loaded.kwargs = input_maker(loaded.model, source).inputs()
     return loaded
 
 
-def input_maker(model: Any, source: str) -> InputMaker:
-    with _quiet():
-        return InputMaker(model, _image_processor(source, model))
+def input_maker(
+    model: Any, source: str, page: tuple[int, int] | None = None, whole_pictures: bool = False
+) -> InputMaker:
+    takes_pictures = source and InputMaker(model, None).takes("pixel_values")
+    processor = load_image_processor(source) if takes_pictures else None
+    if whole_pictures:
+        keep_pictures_whole(processor)
+    return InputMaker(model, processor, page)
+
+
+def keep_pictures_whole(processor: Any) -> None:
+    """Some processors cut a picture into a dozen tiles, unless told not to."""
+    if hasattr(processor, "do_image_splitting"):
+        processor.do_image_splitting = False
 
 
 def load_tokenizer(source: str) -> Any:
     """None if there is none. Without its files, Transformers would make up an empty one."""
     try:
-        with _quiet():
+        with quiet():
             tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     except Exception:
         return None
@@ -105,21 +118,20 @@ def _empty(config: Any) -> Any:
         return _model_class(config)._from_config(config)
 
 
-def _image_processor(source: str, model: Any) -> Any:
-    if not InputMaker(model, None).takes("pixel_values"):
-        return None
+def load_image_processor(source: str) -> Any:
     if Path(source).is_dir() and not any(Path(source).glob("*processor_config.json")):
         return None
     try:
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-        return AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
+        with quiet():
+            return AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
     except (OSError, ValueError, ImportError):
         return None
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """npucc shows its own progress, and diagnoses what matters of Transformers' warnings."""
     logging = transformers.utils.logging
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw
 from torch import Tensor
 
 from npucc.frontend.capture import capture
@@ -21,8 +21,21 @@ _PAGE = (336, 448)  # width and height, for a tower that takes any size
 _AUDIO_SAMPLES = 16000
 
 
+def made_up_picture(size: tuple[int, int], seed: int = 0) -> Image.Image:
+    """Like a photograph in having detail at every scale, sharp edges, and black and white."""
+    random, canvas = np.random.default_rng(seed), Image.new("RGB", size, "white")
+    draw = ImageDraw.Draw(canvas)
+    for number in range(1, 600):
+        corner, reach = random.random(2) * size, random.random(2) * size / number**0.6
+        shade = np.clip(random.normal(128, 90) + random.normal(0, 35, 3), 0, 255).astype(int)
+        shape = draw.ellipse if number % 2 else draw.rectangle
+        shape([*(corner - reach), *(corner + reach)], fill=tuple(shade))
+    return canvas
+
+
 class InputMaker:
-    def __init__(self, model: Any, processor: Any) -> None:
+    def __init__(self, model: Any, processor: Any, page: tuple[int, int] | None = None) -> None:
+        self._page, self._is_sized = page or _PAGE, page is not None
         self.processor = processor
         self._model = model
         self._config = model.config
@@ -55,7 +68,7 @@ class InputMaker:
 
     def encode_image(self, image: Image.Image) -> dict[str, Tensor]:
         if self._image_token is not None or self.takes("pixel_mask"):  # the size follows the image
-            image = image.resize(_PAGE)
+            image = image.resize(self._page)
         encoded = self.processor(images=image, return_tensors="pt")
         return {
             name: tensor.to(self._model.dtype) if tensor.is_floating_point() else tensor
@@ -93,20 +106,18 @@ class InputMaker:
     def _pixel_layouts(self) -> Iterator[dict[str, Tensor]]:
         """The ways in which image processors lay one image out, the likeliest first."""
         if self.processor is not None:
-            pixels = torch.randint(256, (_PAGE[1] // 16, _PAGE[0] // 16, 3), generator=self._random)
-            smooth = Image.fromarray(pixels.numpy().astype(np.uint8)).resize(_PAGE)
-            yield self.encode_image(smooth)
+            yield self.encode_image(made_up_picture(self._page))
         configs = (getattr(self._config, name, None) for name in ("vision_config", "encoder"))
         vision = next(filter(None, configs), self._config)
         channels = getattr(vision, "num_channels", None) or getattr(vision, "in_channels", 3)
         if self.takes("image_grid_thw"):
             patch, merged = vision.patch_size, getattr(vision, "spatial_merge_size", 2)
-            grid = [1, *(side // patch // merged * merged for side in _PAGE[::-1])]
+            grid = [1, *(side // patch // merged * merged for side in self._page[::-1])]
             frames = getattr(vision, "temporal_patch_size", 1)
             for shape in ((channels * frames * patch * patch,), (channels, patch, patch)):
                 patches = self._noise(math.prod(grid), *shape)
                 yield {"pixel_values": patches, "image_grid_thw": torch.tensor([grid])}
-        size = getattr(vision, "image_size", None) or 224
+        size = self._page[::-1] if self._is_sized else getattr(vision, "image_size", None) or 224
         size = list(size) if isinstance(size, list | tuple) else [size, size]
         sizes = {"image_sizes": torch.tensor([size])} if self.takes("image_sizes") else {}
         yield {"pixel_values": self._noise(1, channels, *size), **sizes}

@@ -13,6 +13,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from npucc.entry_options import Task
 from npucc.examples import build_example
 from npucc.plugins import import_file
 from npucc.runtime.tensor_files import read_tensors
@@ -33,6 +34,7 @@ class Loaded:
     args: Sequence[Any] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     is_from_files: bool = False
+    generates: bool = False  # it is to be compiled for that task, and needs no inputs
     # By parameter: what reads it from the checkpoint, and leaves nothing in memory afterwards.
     loaders: Mapping[str, Callable[[], Tensor]] = field(default_factory=dict)
     float_modules: Collection[str] = ()  # those that a quantized checkpoint lists as ignored
@@ -58,8 +60,12 @@ def resolve(
     inputs: Path | None = None,
     *,
     weights: Weights = "whole",
+    task: Task | None = "forward",
 ) -> Loaded:
-    """Inputs that are given, directly or in a file, replace the source's own."""
+    """Inputs that are given, directly or in a file, replace the source's own.
+
+    Without a `task`, a Hugging Face model that can generate does so, unless inputs are given.
+    """
     if inputs is not None:
         args, kwargs = _from_file(inputs)
     elif isinstance(args, Mapping | Tensor):
@@ -68,10 +74,22 @@ def resolve(
     if isinstance(source, nn.Module):
         loaded = Loaded(source)
     elif isinstance(source, str | os.PathLike):
-        loaded = _load(os.fspath(source), weights, make_inputs=not has_inputs)
+        loaded = _load(os.fspath(source), weights, task, make_inputs=not has_inputs)
     else:
         message = f"the model must be a torch.nn.Module, and is a {type(source).__name__}"
         raise error(Code.BAD_SOURCE, message)
+    if task == "generate":
+        if not can_generate(loaded.model):
+            message = (
+                f"{type(loaded.model).__name__} is not a decoder-only language model of"
+                " Transformers"
+            )
+            raise error(
+                Code.NOT_GENERATIVE,
+                message,
+                help="--task forward compiles it for inputs of fixed shapes",
+            )
+        loaded.generates = True
     if inputs is not None:
         args, kwargs = _in_model_precision(loaded.model, args, kwargs or {})
     if has_inputs:
@@ -79,7 +97,16 @@ def resolve(
     return loaded
 
 
-def _load(source: str, weights: Weights, make_inputs: bool) -> Loaded:
+def can_generate(model: Any) -> bool:
+    is_generative = hasattr(model, "can_generate") and model.can_generate()
+    return (
+        is_generative
+        and not model.config.is_encoder_decoder
+        and model.main_input_name == "input_ids"
+    )
+
+
+def _load(source: str, weights: Weights, task: Task | None, make_inputs: bool) -> Loaded:
     if source.startswith("example:"):
         return _from_factory(source, lambda: build_example(source.removeprefix("example:")))
     if match := re.fullmatch(r"(.+\.py)(?::(\w*))?", source):
@@ -101,7 +128,7 @@ def _load(source: str, weights: Weights, make_inputs: bool) -> Loaded:
 
     from npucc.frontend import huggingface  # Transformers is slow to import
 
-    return huggingface.load(source, weights, make_inputs)
+    return huggingface.load(source, weights, task, make_inputs)
 
 
 def _from_factory(source: str, factory: Callable[[], Any]) -> Loaded:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
@@ -50,8 +51,7 @@ class Activations:
         self._members: dict[Value, list[Value]] = defaultdict(list)
         for value, leader in self.leaders.items():
             self._members[leader].append(value)
-        # 16 bits can spare some range for inputs that reach further than the samples did.
-        self._headroom = 2.0 if samples < 8 else 1.25
+        self._samples = samples
         self._spans: dict[Value, dict[int, observer.Span]] = {}
 
     def observe(self, value: Value, column: Column, resources: Resources) -> None:
@@ -96,7 +96,15 @@ class Activations:
             and all(map(_stays_in_rows, self._members[leader]))
         ):
             return Encoding(bits=bits, scale=1, per_token=True)
-        return span.encoding(bits, self._headroom if bits == 16 else 1)
+        return span.encoding(bits, self._headroom(leader, bits))
+
+    def _headroom(self, value: Value, bits: int) -> float:
+        """New inputs reach further than the samples did, the more so the fewer those were."""
+        if bits == 16:
+            return 2.0 if self._samples < 8 else 1.25
+        channels = value.shape[1 if value.rank > 3 else -1] if value.rank else 1
+        rows = self._samples * value.type.elements / max(channels, 1)
+        return 1 + min(4 / math.sqrt(max(rows, 1)), 0.5)
 
     def encodings(self, plan: PrecisionPlan) -> dict[Value, Encoding]:
         by_leader = {leader: self.encoding(leader, plan.bits(leader)) for leader in self._members}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 
 from npucc.artifact.manifest import operand_role
@@ -15,10 +15,13 @@ from npucc.quant.resources import Resources
 from npucc.quant.sweep import Column, Visit
 from npucc.quant.weight_rows import WeightRows
 from npucc.quant.weights import RoundedWeight, Use, not_finite, round_weight
-from npucc.runtime.constants import evaluate
+from npucc.runtime.constants import evaluate, identity
 from npucc.runtime.integer_weight import IntegerWeight
 from npucc.runtime.quantized import Quantized
 from npucc_ir.graph import Node, Value
+
+# By each weight's identity and settings, so that entry points round a shared weight once.
+RoundedWeights = dict[Hashable, RoundedWeight]
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Calibration:
             return quantize_table(evaluate(value), value in self.activations.carriers)
         if role != "bias":
             return self.weights[value, node.op.weight_axes[index]].get()
-        corrected = (self.weights[key].biases.get(value) for key in weight_keys(node))
+        corrected = (self.weights[key].biases.get(identity(value)) for key in weight_keys(node))
         bias = next((each for each in corrected if each is not None), evaluate(value))
         if not bias.isfinite().all():
             raise not_finite(node)
@@ -48,6 +51,7 @@ def calibrate(
     planned: Planned,
     options: Options,
     kept_samples: int,
+    rounded: RoundedWeights,
     resources: Resources,
 ) -> Calibration:
     """The weights of `layers` are rounded, each once the last layer that shares it has run."""
@@ -59,10 +63,13 @@ def calibrate(
             for key in weight_keys(node):
                 uses[key].append((node, live.get(node.operands[0], [])))
                 if len(uses[key]) == users[key]:
-                    settings = planned.weights[node]
-                    weights[key] = round_weight(
-                        WeightRows(*key), uses.pop(key), settings, options, resources
-                    )
+                    settings, own = planned.weights[node], uses.pop(key)
+                    if (shared := (identity(key[0]), key[1], settings)) not in rounded:
+                        rounded[shared] = round_weight(
+                            WeightRows(*key), own, settings, options, resources
+                        )
+                    weights[key] = rounded[shared]
+                    del own
         for value in new:
             activations.observe(value, live[value], resources)
             if value.output_slots:

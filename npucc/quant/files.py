@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,14 +27,40 @@ _TEXTS = (".txt", ".text", ".lst", ".list", ".md", ".raw", "")
 _RANDOM_SAMPLES = 8
 
 
+class Prompt(NamedTuple):
+    name: str
+    text: str
+    images: list[Image.Image]
+
+
+class RunningText(NamedTuple):
+    name: str
+    text: str
+
+
 def read_samples(given: Any, example: Mapping[str, Any], preparer: Preparer) -> Iterator[Any]:
-    """Samples one at a time, from a path, from `random`, or from what a Python program gives."""
-    if given is None:
-        yield example
-    elif isinstance(given, str) and given == RANDOM:
-        yield from _random(example)
-    elif isinstance(given, str | os.PathLike):
-        yield from _from_path(Path(given), example, preparer)
+    """Samples one at a time, with pictures and text prepared in the shapes of the example."""
+    if given is None or (isinstance(given, str) and given == RANDOM):
+        yield from _random(example) if given else [example]
+        return
+    for item in read_items(given):
+        if isinstance(item, Prompt):
+            text = preparer.prompt(item.text, example, item.name) if item.text else {}
+            for pixels in [preparer.image(image, item.name) for image in item.images] or [{}]:
+                yield Arrays(item.name, {**text, **pixels}, prepared=True)
+        elif isinstance(item, RunningText):
+            yield from (
+                Arrays(item.name, each, prepared=True)
+                for each in preparer.windows(item.text, example, item.name)
+            )
+        else:
+            yield item
+
+
+def read_items(given: Any) -> Iterator[Any]:
+    """From a path, or from what a Python program gives."""
+    if isinstance(given, str | os.PathLike):
+        yield from _from_path(Path(given))
     elif isinstance(given, Mapping):
         yield given
     elif isinstance(given, Tensor | np.ndarray):
@@ -46,14 +72,13 @@ def read_samples(given: Any, example: Mapping[str, Any], preparer: Preparer) -> 
         raise error(Code.BAD_CALIBRATION, message)
     else:
         for number, sample in enumerate(given):
-            name = f"sample {number}"
             if isinstance(sample, os.PathLike):
-                yield from _from_path(Path(sample), example, preparer)
+                yield from _from_path(Path(sample))
             elif isinstance(sample, Image.Image):
-                yield Arrays(name, preparer.image(sample.convert("RGB"), name), prepared=True)
-            elif isinstance(sample, str):
-                yield Arrays(name, preparer.prompt(sample, example, name), prepared=True)
-            else:
+                yield Prompt(f"sample {number}", "", [sample.convert("RGB")])
+            elif isinstance(sample, str) and sample.strip():
+                yield Prompt(f"sample {number}", sample, [])
+            elif not isinstance(sample, str):
                 yield sample
 
 
@@ -76,25 +101,24 @@ def _random(example: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
         yield with_tensors(dict(example), map(drawn, named_tensors(dict(example)).values()))
 
 
-def _from_path(path: Path, example: Mapping[str, Any], preparer: Preparer) -> Iterator[Arrays]:
+def _from_path(path: Path) -> Iterator[Arrays | Prompt | RunningText]:
     suffix = path.suffix.lower()
     if path.is_dir():
         for file in _in_folder(path):
-            yield from _from_path(file, example, preparer)
+            yield from _from_path(file)
     elif suffix in SUFFIXES:
         yield Arrays(f"file {path}", read_tensors(path))
     elif suffix in _IMAGES:
-        yield Arrays(f"file {path}", preparer.image(read_image(path), str(path)), prepared=True)
+        yield Prompt(f"file {path}", "", [read_image(path, Code.BAD_CALIBRATION)])
     elif suffix in _JSON_LINES:
-        yield from _from_json_lines(path, example, preparer)
+        yield from _from_json_lines(path)
     elif suffix not in _TEXTS:
         raise error(Code.BAD_CALIBRATION, f"{path} is no kind of calibration data", help=_KINDS)
     elif (listed := _listed(path, text := read_text(path))) is not None:
         for file in listed:
-            yield from _from_path(file, example, preparer)
+            yield from _from_path(file)
     else:
-        for window in preparer.windows(text, example, str(path)):
-            yield Arrays(f"file {path}", window, prepared=True)
+        yield RunningText(f"file {path}", text)
 
 
 _KINDS = (
@@ -144,9 +168,7 @@ def _named_file(name: str, listing: Path, line: int) -> Path:
     raise error(Code.BAD_CALIBRATION, f"{listing}, line {line}: there is no file {name}")
 
 
-def _from_json_lines(
-    path: Path, example: Mapping[str, Any], preparer: Preparer
-) -> Iterator[Arrays]:
+def _from_json_lines(path: Path) -> Iterator[Prompt]:
     help = 'each line is an object such as {"prompt": "What is this?", "image": "cat.jpg"}'
     for number, line in enumerate(read_text(path).split("\n"), 1):
         where = f"{path}, line {number}"
@@ -173,18 +195,18 @@ def _from_json_lines(
         )
         if not is_valid or not (prompt or images):
             raise error(Code.BAD_CALIBRATION, f"{where} has no prompt or image", help=help)
-        text = preparer.prompt(prompt, example, where) if prompt else {}
-        for image in images or [None]:
-            pixels = (
-                preparer.image(read_image(_named_file(image, path, number)), where) if image else {}
-            )
-            yield Arrays(f"file {where}", {**text, **pixels}, prepared=True)
+        files = (_named_file(image, path, number) for image in images)
+        yield Prompt(
+            f"file {where}",
+            prompt or "",
+            [read_image(file, Code.BAD_CALIBRATION) for file in files],
+        )
 
 
-def read_image(path: Path) -> Image.Image:
+def read_image(path: Path, code: Code) -> Image.Image:
     try:
         with Image.open(path) as image:
             return ImageOps.exif_transpose(image).convert("RGB")
     except (OSError, ValueError, Image.DecompressionBombError) as failure:
         message = f"can't read the image {path}: {describe(failure, 120)}"
-        raise error(Code.BAD_CALIBRATION, message) from failure
+        raise error(code, message) from failure

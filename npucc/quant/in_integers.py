@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -33,6 +33,13 @@ class Quantization:
     npu_nodes: Collection[Node]
     tables: Collection[Node]
     encodings: Mapping[Value, Encoding]
+    originals: Mapping[Node, Node] = field(default_factory=dict)  # if calibrated in another graph
+
+    def npu_constant(self, node: Node, index: int) -> IntegerWeight | Quantized:
+        return self.calibration.npu_constant(self.originals.get(node, node), index)
+
+    def table(self, node: Node) -> IntegerWeight:
+        return self.calibration.weights[self.originals.get(node, node).operands[0], 0].get()
 
     def activations(self) -> dict[Value, Encoding]:
         """The encodings of the values that are on the NPU."""
@@ -50,7 +57,7 @@ class Quantization:
         if node in self.npu_nodes:
             return self._bind_npu(node)
         if node in self.tables:
-            table = self.calibration.weights[node.operands[0], 0].get()
+            table = self.table(node)
             merged = with_constants(node, lambda n: evaluate(node.operands[n]) if n else table)
             return lambda operands: (look_up(node, *merged(operands)),)
         bound, types = bind_float(node, resources), [TORCH_DTYPES[v.dtype] for v in variables(node)]
@@ -62,7 +69,7 @@ class Quantization:
         def constant(index: int) -> Any:
             if operand_role(node, index) is None:
                 return evaluate(node.operands[index])
-            held = self.calibration.npu_constant(node, index)
+            held = self.npu_constant(node, index)
             return (
                 LoadedWeight(held, node.operands[index].shape)
                 if isinstance(held, IntegerWeight)

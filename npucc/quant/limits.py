@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import resource
 import sys
+from collections.abc import Sequence
 
 import torch
 
@@ -36,7 +37,7 @@ def require_device(name: str) -> None:
         )
 
 
-def share_out(graph: Graph, limit: int | None, counts_process: bool) -> tuple[int, int]:
+def share_out(graphs: Sequence[Graph], limit: int | None, counts_process: bool) -> tuple[int, int]:
     """The bytes for held tensors, and the number of workers.
 
     What the process has used so far counts, unless that is mostly a model of the caller's.
@@ -44,7 +45,7 @@ def share_out(graph: Graph, limit: int | None, counts_process: bool) -> tuple[in
     used = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
         1 if sys.platform == "darwin" else 1024
     )
-    nodes = graph.nodes
+    nodes = [node for graph in graphs for node in graph.nodes]
     elements = max(sum(v.type.elements for v in (*variables(n), *n.results)) for n in nodes)
     largest = max((value.type.elements for n in nodes for value, _ in weight_keys(n)), default=0)
     task = min(_BLOCK_BYTES, 40 * largest) + _BYTES_AN_ELEMENT * elements + 1

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -37,16 +37,18 @@ def weight_keys(node: Node) -> list[WeightKey]:
     return [(value, axis) for value, axis in operands if value.is_constant and value.dtype.is_float]
 
 
-def plan_precisions(graph: Graph, options: Options, float_modules: Collection[str] = ()) -> Planned:
+def plan_precisions(
+    graph: Graph, options: Options, float_modules: Collection[str], in_float: Mapping[Node, str]
+) -> Planned:
     """A later override wins. `float_modules` are those that a quantized checkpoint left alone."""
     nodes = graph.nodes
-    ignored = {
-        node: "the checkpoint's ignore list"
+    ignored = dict(in_float) | {
+        node: "by the checkpoint's ignore list"
         for node in (nodes if float_modules else ())
         if weight_keys(node) and any(site.module in float_modules for site in node.origin.sites())
     }
     for selector in options.ignore:
-        ignored |= dict.fromkeys(select(nodes, selector), f"--ignore {selector}")
+        ignored |= dict.fromkeys(select(nodes, selector), f"by --ignore {selector}")
 
     leaders = encoding_leaders(nodes) if options.override else {}
     by_node: dict[Node, dict[str, Any]] = defaultdict(dict)

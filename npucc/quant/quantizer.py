@@ -15,7 +15,7 @@ from npucc.options import Options
 from npucc.precision import PrecisionPlan, computed_with, encoding_leaders
 from npucc.progress import Progress
 from npucc.quant.activations import Activations
-from npucc.quant.calibration import Calibration, calibrate
+from npucc.quant.calibration import Calibration, RoundedWeights, calibrate
 from npucc.quant.checking import WRECKED, damage_warning, error_growth, total_error
 from npucc.quant.in_float import bind_float
 from npucc.quant.in_integers import Quantization
@@ -85,7 +85,7 @@ class Quantizer:
             self._graph, _on_npu(coloring), visits, self._planned, self._options, self._resources
         )
 
-    def calibrate(self, coloring: Coloring) -> Calibration:
+    def calibrate(self, coloring: Coloring, rounded: RoundedWeights) -> Calibration:
         nodes = _on_npu(coloring)
         if self._options.chooses_bits:  # narrower tensors may bring more nodes over
             tasks = zip(coloring.nodes, coloring.problem.tasks, strict=True)
@@ -104,6 +104,7 @@ class Quantizer:
             self._planned,
             self._options,
             len(self._checked),
+            rounded,
             self._resources,
         )
 

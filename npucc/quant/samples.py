@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,6 +20,8 @@ from npucc.runtime.constants import evaluate
 from npucc_ir.diagnostics import Code, NpuccError, error
 from npucc_ir.graph import Value
 
+Fitting = Callable[[Mapping[str, Any]], Mapping[str, Any]]  # gives a call a variant's shapes
+
 
 class Arrays(NamedTuple):
     """Tensors by input name. If `prepared` from a picture or text, other inputs are the example's.
@@ -33,12 +35,16 @@ class Arrays(NamedTuple):
 
 
 def hold_samples(
-    program: Program, example: Mapping[str, Any], given: Iterable[Any], resources: Resources
+    program: Program,
+    example: Mapping[str, Any],
+    given: Iterable[Any],
+    resources: Resources,
+    fitted: Fitting = dict,
 ) -> list[Sample]:
     """In a seeded order, so that the first few stand for all."""
     state = [resources.hold(evaluate(value)) for value in program.initial_state]
     samples = []
-    for name, tensors in _flat(program, example, given):
+    for name, tensors in _flat(program, example, given, fitted):
         for value, tensor in zip(program.graph.inputs, tensors, strict=False):
             if tensor.is_meta:
                 raise error(
@@ -50,26 +56,27 @@ def hold_samples(
                 )
         # A copy, since an iterator may fill one tensor again and again.
         samples.append(Sample(name, [*(resources.hold(t.clone()) for t in tensors), *state]))
-        state = _state_after(program, samples[-1], resources) if state else []
+        if state:  # it carries over from one sample to the next, as it does in use
+            outputs = float_outputs(program, samples[-1], resources)
+            state = [outputs[write.output] for write in program.signature.state]
     if not samples:
         raise error(Code.BAD_CALIBRATION, "the calibration data holds no sample")
     random.Random(0).shuffle(samples)
     return samples
 
 
-def _state_after(program: Program, sample: Sample, resources: Resources) -> list[Held]:
-    """State carries over from one sample to the next, as it does in use."""
-    wanted = [program.graph.outputs[write.output] for write in program.signature.state]
-    found = {value: resources.hold(evaluate(value)) for value in wanted if value.is_constant}
+def float_outputs(program: Program, sample: Sample, resources: Resources) -> list[Held]:
+    outputs = program.graph.outputs
+    found = {value: resources.hold(evaluate(value)) for value in outputs if value.is_constant}
     for _, new, live in sweep(
         program.graph, [sample], partial(bind_float, resources=resources), resources
     ):
-        found |= {value: live[value][0] for value in new if value in wanted}
-    return [found[value] for value in wanted]
+        found |= {value: live[value][0] for value in new if value.output_slots}
+    return [found[value] for value in outputs]
 
 
 def _flat(
-    program: Program, example: Mapping[str, Any], given: Iterable[Any]
+    program: Program, example: Mapping[str, Any], given: Iterable[Any], fitted: Fitting
 ) -> Iterator[tuple[str, list[Tensor]]]:
     """A tuple is positional arguments, and a mapping keywords."""
     signature, inputs = program.signature, program.graph.inputs
@@ -94,7 +101,7 @@ def _flat(
                         {},
                     )
                 ]
-            for call in calls:
+            for call in map(fitted, calls):
                 _refuse_other_layouts(inputs, call)
                 yield name, flat_inputs(signature, inputs, call)
         except NpuccError as failure:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -16,7 +16,7 @@ from npucc.quant.planning import WeightSettings
 from npucc.quant.resources import Held, Resources
 from npucc.quant.sweep import Column
 from npucc.quant.weight_rows import WeightRows
-from npucc.runtime.constants import evaluate
+from npucc.runtime.constants import evaluate, identity
 from npucc.runtime.integer_weight import IntegerWeight
 from npucc.runtime.kernels import run_kernel
 from npucc_ir import ops
@@ -34,13 +34,13 @@ class RoundedWeight:
     """Its codes wait, perhaps on disk, until the artifact is written."""
 
     method: str  # nearest, gptq, or checkpoint if it came quantized
-    biases: dict[Value, Tensor]
+    biases: dict[Hashable, Tensor]
     _codes: Held
     _rest: IntegerWeight
 
     @staticmethod
     def of(
-        weight: IntegerWeight, method: str, biases: dict[Value, Tensor], resources: Resources
+        weight: IntegerWeight, method: str, biases: dict[Hashable, Tensor], resources: Resources
     ) -> RoundedWeight:
         rest = weight._replace(codes=torch.empty(0))
         return RoundedWeight(method, biases, resources.hold(weight.codes), rest)
@@ -115,14 +115,15 @@ def _owns_bias(node: Node, sharers: Sequence[Node]) -> bool:
 
 def _corrected_biases(
     weight: WeightRows, integers: IntegerWeight, uses: Sequence[Use], resources: Resources
-) -> dict[Value, Tensor]:
+) -> dict[Hashable, Tensor]:
     """Rounding shifts each channel's mean, and the bias shifts it back."""
     shifts: dict[Value, list[Tensor]] = {}
     for node, column in uses:
         shift = _mean_shift(weight, integers, node, column, resources)
         shifts.setdefault(node.operands[2], []).append(shift.nan_to_num(0, 0, 0))
     return {
-        bias: evaluate(bias).float() + torch.stack(each).mean(0) for bias, each in shifts.items()
+        identity(bias): evaluate(bias).float() + torch.stack(each).mean(0)
+        for bias, each in shifts.items()
     }
 
 

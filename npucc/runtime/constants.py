@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import hashlib
+from collections.abc import Hashable, Mapping, Sequence
 
 import torch
 
 from npucc.runtime.kernels import run_kernel
 from npucc.runtime.torch_types import from_array
 from npucc_ir.diagnostics import Code, error
-from npucc_ir.graph import Value, in_dependency_order
+from npucc_ir.graph import Value, in_dependency_order, with_ingredients
 from npucc_ir.tensors import Derived, Literal, Weight
 
 
@@ -17,6 +18,20 @@ def dependencies(value: Value) -> Sequence[Value]:
     if isinstance(value.data, Derived):
         return value.data.operands
     return value.producer.operands if value.producer else ()
+
+
+def identity(constant: Value) -> Hashable:
+    """Equal for constants that are sure to be equal, also in two captures of one model."""
+    known: dict[Value, Hashable] = {}
+    for each in with_ingredients([constant]):
+        match each.data:
+            case Literal(array):
+                known[each] = each.type, hashlib.sha256(array.tobytes()).digest()
+            case Derived(op, operands, index):
+                known[each] = op, index, *(known[operand] for operand in operands)
+            case data:
+                known[each] = each.type, getattr(data, "name", "")
+    return known[constant]
 
 
 def evaluate(value: Value, given: Mapping[Value, torch.Tensor] | None = None) -> torch.Tensor:

@@ -14,7 +14,7 @@ from npucc.artifact.manifest import Encoding
 from npucc.runtime.accumulate import Accumulator
 from npucc.runtime.integer_weight import IntegerWeight, row_blocks
 from npucc.runtime.kernels import run_kernel
-from npucc.runtime.kernels.attention import attend
+from npucc.runtime.kernels.attention import attend, over_cache
 from npucc.runtime.kernels.matrix import expert_rows, recur
 from npucc.runtime.quantized import Quantized, quantize
 from npucc_ir import ops
@@ -138,6 +138,15 @@ def attention(
     return sums[..., :-1] * (v.encoding.scale / sums[..., -1:].clamp(min=1))
 
 
+def cached_attention(
+    op: ops.CachedAttention, q: Quantized, k: Quantized, v: Quantized, *cache: Tensor
+) -> Tensor:
+    def attend_to(plain: ops.Attention, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        return attention(plain, q.rearranged(queries), k.rearranged(keys), v.rearranged(values))
+
+    return over_cache(op, [q.codes, k.codes, v.codes, *cache], attend_to)
+
+
 def recurrent(
     op: ops.Recurrent, hidden: Encoding, x: Quantized, *operands: Any
 ) -> Sequence[Tensor]:
@@ -171,6 +180,8 @@ def run_matrix_op(op: ops.Op, operands: Sequence[Any], result: Encoding) -> Sequ
             return recurrent(op, result, *operands)
         case ops.Attention():
             return (attention(op, *operands),)
+        case ops.CachedAttention():
+            return (cached_attention(op, *operands),)
         case ops.Convolution():
             return (convolution(op, *operands),)
         case ops.Linear():

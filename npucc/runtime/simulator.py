@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from npucc.artifact.container import ArtifactFile
-from npucc.artifact.manifest import Stored, npu_constant_key, operand_role, table_key
+from npucc.artifact.manifest import Stored, StoredWeight, npu_constant_key, operand_role, table_key
 from npucc.artifact.signature import name_arguments
 from npucc.runtime.arena import Arena
 from npucc.runtime.calls import finish_call, flat_inputs
@@ -25,11 +25,15 @@ from npucc.runtime.quantized import Quantized
 from npucc.runtime.torch_types import TORCH_DTYPES
 from npucc_ir.diagnostics import Code, error
 from npucc_ir.graph import Node, Value
+from npucc_ir.tensors import State
 from npucc_ir.types import Shape
 
 
 def require_custom_ops(file: ArtifactFile) -> None:
-    missing = [target for target in file.manifest.custom_ops if not has_host_kernel(target)]
+    needed = {
+        target for name in file.entry_names for target in file.entry(name).manifest.custom_ops
+    }
+    missing = [target for target in sorted(needed) if not has_host_kernel(target)]
     if missing:
         names = ", ".join(target.removesuffix(".default") for target in missing)
         raise error(
@@ -39,21 +43,53 @@ def require_custom_ops(file: ArtifactFile) -> None:
         )
 
 
-class Simulator:
+class SharedMemory:
+    """What an artifact's entry points have in common: its tensors, and the cache."""
+
     def __init__(self, file: ArtifactFile) -> None:
         self._file = file
-        self._manifest = manifest = file.manifest
         self._member = cache(file.member)  # so that each checksum is computed once
+        self._weights: dict[tuple[str, Shape], LoadedWeight] = {}
+        self._caches: dict[tuple[str, Shape, torch.dtype], Tensor] = {}
+        self.lock = threading.Lock()  # device memory and state belong to one call at a time
+
+    def tensor(self, stored: Stored) -> Tensor:
+        data, dtype = self._member(stored.member), TORCH_DTYPES[stored.dtype]
+        if len(data) != torch.Size(stored.shape).numel() * dtype.itemsize:
+            raise self._file.damaged(f"its part {stored.member} has the wrong size")
+        flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
+        return flat.view(stored.shape)
+
+    def weight(self, stored: StoredWeight, shape: Shape) -> LoadedWeight:
+        if (key := (stored.model_dump_json(), shape)) not in self._weights:
+            parts: dict[str, Any] = {
+                k: self.tensor(v) if isinstance(v, Stored) else v for k, v in stored
+            }
+            self._weights[key] = LoadedWeight(IntegerWeight(**parts), shape)
+        return self._weights[key]
+
+    def cache(self, name: str, shape: Shape, dtype: torch.dtype) -> Tensor:
+        if (name, shape, dtype) not in self._caches:
+            with torch.inference_mode(False):  # later calls write to it, in whatever mode
+                self._caches[name, shape, dtype] = torch.zeros(shape, dtype=dtype)
+        return self._caches[name, shape, dtype]
+
+
+class Simulator:
+    """Runs one entry point."""
+
+    def __init__(self, file: ArtifactFile, shared: SharedMemory) -> None:
+        self._file = file
+        self._shared = shared
+        self._manifest = manifest = file.manifest
         self._constant = cache(self._load_constant)
-        self._weight = cache(self._load_weight)
         self._integer_tables = set(manifest.integer_tables)
-        self._lock = threading.Lock()  # device memory and state belong to one call at a time
-        self._state = [self._tensor(stored) for stored in manifest.initial_state]
+        self._state = [shared.tensor(stored) for stored in manifest.initial_state]
 
         graph = file.graph
         nodes = {node.name: node for node in graph.nodes}
         values = {v.name: v for v in (*graph.inputs, *(r for n in graph.nodes for r in n.results))}
-        devices = {"host": Device(self._host_operand)}
+        devices = {"host": Device(cache(self._host_operand))}
         for name, plan in manifest.arenas.items():
             if manifest.options.quant == "none":
                 devices[name] = Npu(self._plain_operand, Arena(plan))
@@ -72,47 +108,47 @@ class Simulator:
         ]
         self._executor = Executor(graph, devices["host"], steps, self._constant)
 
-    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def check_inputs(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], list[Tensor]]:
+        """The arguments by name, and the graph's inputs."""
         signature = self._manifest.signature
         arguments = name_arguments(signature.positional, args, kwargs)
-        inputs = flat_inputs(signature, self._file.graph.inputs, arguments)
-        with self._lock:
+        return arguments, flat_inputs(signature, self._file.graph.inputs, arguments)
+
+    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        signature = self._manifest.signature
+        arguments, inputs = self.check_inputs(args, kwargs)
+        with self._shared.lock:
             outputs = self._executor([*inputs, *self._state])
             self._state = [outputs[write.output] for write in signature.state]
         return finish_call(signature, arguments, inputs, outputs)
 
-    def _tensor(self, stored: Stored) -> Tensor:
-        data, dtype = self._member(stored.member), TORCH_DTYPES[stored.dtype]
-        if len(data) != torch.Size(stored.shape).numel() * dtype.itemsize:
-            raise self._file.damaged(f"its part {stored.member} has the wrong size")
-        flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
-        return flat.view(stored.shape)
-
     def _load_constant(self, value: Value) -> Tensor:
         if value.literal is not None:
             return evaluate(value)
-        return self._tensor(self._manifest.constants[value.name])
+        if isinstance(value.data, State):
+            return self._shared.cache(value.data.name, value.shape, TORCH_DTYPES[value.dtype])
+        return self._shared.tensor(self._manifest.constants[value.name])
 
     def _plain_operand(self, node: Node, index: int) -> Tensor:
         return self._constant(node.operands[index])
 
     def _host_operand(self, node: Node, index: int) -> IntegerWeight | Tensor:
         if index == 0 and node.name in self._integer_tables:
-            return self._weight(table_key(node), node.operands[0].shape).weight
+            return self._shared.weight(
+                self._manifest.weights[table_key(node)], node.operands[0].shape
+            ).weight
         return self._plain_operand(node, index)
 
     def _npu_operand(self, node: Node, index: int) -> LoadedWeight | Quantized | Tensor:
+        value = node.operands[index]
+        if isinstance(value.data, State):  # it holds codes, of either width
+            return self._shared.cache(value.data.name, value.shape, torch.int16)
         if operand_role(node, index) is None:
             return self._plain_operand(node, index)
         key = npu_constant_key(node, index)
         if index in node.op.weight_axes:
-            return self._weight(key, node.operands[index].shape)
+            return self._shared.weight(self._manifest.weights[key], value.shape)
         held = self._manifest.npu_constants[key]
-        return Quantized(self._tensor(held.codes), held.encoding)
-
-    def _load_weight(self, key: str, shape: Shape) -> LoadedWeight:
-        parts: dict[str, Any] = {
-            k: self._tensor(v) if isinstance(v, Stored) else v
-            for k, v in self._manifest.weights[key]
-        }
-        return LoadedWeight(IntegerWeight(**parts), shape)
+        return Quantized(self._shared.tensor(held.codes), held.encoding)

@@ -10,7 +10,7 @@ from npucc_ir.graph import Node, Value
 from npucc_targets.schema import Target
 
 # These walk a tensor along one axis while it streams along another, or walk it twice.
-_STRIDED = (ops.Normalizing, ops.Attention, ops.Transpose)
+_STRIDED = (ops.Normalizing, ops.Attention, ops.CachedAttention, ops.Transpose)
 _OTHER_CONSTANT_BITS = 16
 
 

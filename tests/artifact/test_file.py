@@ -83,7 +83,7 @@ def test_a_full_disk_leaves_the_old_file(path, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     before = path.read_bytes()
-    monkeypatch.setattr("npucc.artifact.container.ArtifactWriter.add_program", full)
+    monkeypatch.setattr("npucc.artifact.container.ArtifactWriter.add_entry", full)
     assert "No space" in str(
         failure_of("E402", compile_quantized, nn.Linear(2, 2), randn(2), output=path)
     )

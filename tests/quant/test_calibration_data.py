@@ -166,6 +166,6 @@ def test_pictures_and_prompts_for_a_vision_language_model(tmp_path):
     )
     for data in ("data.jsonl", "photos"):
         artifact = npucc.compile(
-            tmp_path, calibration=tmp_path / data, allocator="greedy", quant="w8a16"
+            tmp_path, calibration=tmp_path / data, allocator="greedy", quant="w8a16", task="forward"
         )
         assert artifact.report.quantization.samples == 2

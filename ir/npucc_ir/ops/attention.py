@@ -79,6 +79,83 @@ class Attention(MatrixOp):
         return 2 * self._pairs(operands[0]) + results[0].elements
 
 
+def visible_ranges(
+    offset: int, queries: int, window: int | None, causal: bool = True
+) -> tuple[Range, ...]:
+    """For queries that follow `offset` earlier tokens. Each sees the latest `window` at most."""
+    end = offset + queries
+    early = queries if window is None else min(max(window - offset, 0), queries)  # see the start
+    ranges = [Range(0, early, 0, offset + early if causal else end, causal and early > 1)] * (
+        early > 0
+    )
+    if window is not None and early < queries:
+        is_run = queries - early > 1
+        ranges.append(
+            Range(early, queries, offset + early - window + 1, end, causal and is_run, is_run)
+        )
+    return tuple(ranges)
+
+
+class CachedAttention(MatrixOp):
+    """Writes new keys and values into a cache at an offset, and attends to all up to them.
+
+    Operands: q, k and v as for attention, the offset, and the two caches. Unless `causal`, the new
+    tokens all see each other. Its work is counted for a cache that is half full.
+    """
+
+    scale: float
+    softcap: float | None
+    window: int | None
+    causal: bool
+    arity = range(6, 7)
+
+    @property
+    def label(self) -> str:
+        return "attention"
+
+    @property
+    def stem(self) -> str:
+        return "attention"
+
+    @property
+    def must_run(self) -> bool:
+        return True
+
+    def at(self, offset: int, queries: int) -> Attention:
+        return Attention(
+            self.scale,
+            visible_ranges(offset, queries, self.window, self.causal),
+            softcap=self.softcap,
+        )
+
+    def infer(self, operands: Types) -> TensorType:
+        q, k, v, offset, keys, values = operands
+        require(offset.dtype.is_integer and offset.rank == 0, "the offset must be an integer")
+        require(self.window is None or self.window > 0, "the window must hold a token")
+        require(q.rank == 4 and k.shape[2:3] == q.shape[2:3], "each query needs its key")
+        result = self.at(0, q.shape[2]).infer([q, k, v])
+        fits = keys.rank == 4 and (keys, values) == tuple(
+            t.with_axis(2, keys.shape[2]) for t in (k, v)
+        )
+        require(fits, "the caches must fit the keys and values")
+        return result
+
+    def _half_full(self, operands: Types) -> Attention:
+        return self.at(operands[4].shape[2] // 2, operands[0].shape[2])
+
+    def macs(self, operands: Types, results: Types) -> int:
+        return self._half_full(operands).macs(operands, results)
+
+    def vector_work(self, operands: Types, results: Types) -> int:
+        return self._half_full(operands).vector_work(operands, results)
+
+    def elements_read(self, index: int, operands: Types, results: Types) -> int:
+        if index < 4:
+            return operands[index].elements
+        ranges = self._half_full(operands).ranges
+        return operands[index].with_axis(2, ranges[-1].key_stop - ranges[0].key_start).elements
+
+
 class Rope(Op):
     """`x * cos + rotate(x) * sin` on as many features, from `offset`, as the tables are wide.
 

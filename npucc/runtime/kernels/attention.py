@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -98,6 +98,31 @@ def attention(
     op: ops.Attention, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None
 ) -> Tensor:
     return attend(op, widened(q), widened(k), widened(v), mask, op.scale).to(q.dtype)
+
+
+def over_cache(
+    op: ops.CachedAttention,
+    operands: Sequence[Tensor],
+    attend_to: Callable[[ops.Attention, Tensor, Tensor, Tensor], Tensor],
+) -> Tensor:
+    """The one kernel that writes to operands. Padding tokens past the cache's end give zeros."""
+    q, k, v, offset, keys, values = operands
+    start, queries = int(offset), q.shape[2]
+    if not 0 <= start < keys.shape[2]:
+        raise IndexError(f"offset {start} is outside the cache of {keys.shape[2]} tokens")
+    if (spare := start + queries - keys.shape[2]) > 0:
+        inside = over_cache(
+            op, [*(each[:, :, :-spare] for each in (q, k, v)), *operands[3:]], attend_to
+        )
+        return torch.nn.functional.pad(inside, (0, 0, 0, spare))
+    stop = start + queries
+    keys[:, :, start:stop], values[:, :, start:stop] = k, v
+    return attend_to(op.at(start, queries), q, keys[:, :, :stop], values[:, :, :stop])
+
+
+@kernel(ops.CachedAttention)
+def cached_attention(op: ops.CachedAttention, *operands: Tensor) -> Tensor:
+    return over_cache(op, operands, attention)
 
 
 @kernel(ops.Rope)

@@ -1,0 +1,40 @@
+"""The entry points of an artifact, which share one copy of its weights and its cache."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from npucc.artifact.container import ArtifactFile
+from npucc.runtime.simulator import SharedMemory, Simulator
+from npucc_ir.diagnostics import Code, NpuccError, error
+
+
+class EntryPoints:
+    def __init__(self, file: ArtifactFile) -> None:
+        self.file = file
+        self._shared = SharedMemory(file)
+        self._simulators: dict[str, Simulator] = {}
+
+    def __getitem__(self, name: str) -> Simulator:
+        if name not in self._simulators:
+            self._simulators[name] = Simulator(self.file.entry(name), self._shared)
+        return self._simulators[name]
+
+    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Run the variant that the inputs' shapes fit."""
+        names, refusals = self.file.entry_names, []
+        for name in names:
+            try:
+                self[name].check_inputs(args, kwargs)
+            except NpuccError as refusal:
+                refusals.append(refusal)
+            else:
+                return self[name](args, kwargs)
+        if len({str(each) for each in refusals}) == 1:
+            raise refusals[0]
+        message = (
+            f"the inputs fit none of the artifact's variants ({'; '.join(names)}):"
+            f" {refusals[0].diagnostics[0].message}"
+        )
+        raise error(Code.BAD_INPUT, message, help="compile the model again with these --shapes too")
