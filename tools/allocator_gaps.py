@@ -47,7 +47,7 @@ def _cases(folder: Path | None, sources: list[str], scratch: Path) -> Iterator[C
     yield "ViT-base", partial(_dry_run, networks.vit_base)
     yield "BERT-base", partial(_dry_run, networks.bert_base)
     yield from ((source, partial(_source, source)) for source in sources)
-    for tokens in (1, 16, 128, 512):
+    for tokens in (1, 16, 32, 64, 128, 512):
         llama = partial(networks.llama, 80, 8192, 28672, 64, tokens)
         yield f"Llama 70B, 4 chips, length {tokens}", partial(_dry_run, llama, chips=4)
     llama = partial(networks.llama, 80, 8192, 28672, 64, 128)

@@ -22,6 +22,8 @@ from npucc_ir.graph import Graph, Node, Value
 from npucc_targets.cost import CostModel
 from npucc_targets.schema import Target
 
+_MAX_TOTAL_NS = 1 << 53  # the solvers' sums stay exact up to here
+
 
 @dataclass
 class Coloring:
@@ -75,6 +77,7 @@ def color(
         state_problem(alike, values, legal, costs, precisions, state),
         capacities=(UNLIMITED,) * options.chips,
     )
+    _require_countable(unconstrained, target)
     demands = _given_demands(standings, given) if given else _user_demands(standings, options)
     demands += [] if taken_bytes is None else [_memory_demand(target, options, taken_bytes)]
     is_greedy = options.allocator == "greedy"
@@ -103,6 +106,13 @@ def _given_demands(standings: Mapping[Node, Standing], given: Mapping[Node, int]
         )
         for device in sorted(set(given.values()))
     ]
+
+
+def _require_countable(problem: Problem, target: Target) -> None:
+    total_ns = sum(task.host_ns + task.npu_ns + problem.launch_ns for task in problem.tasks)
+    if total_ns + sum(flow.transfer_ns for flow in problem.flows) > _MAX_TOTAL_NS:
+        message = f"by the figures of {target.name}, one call of this model would take months"
+        raise error(Code.BAD_TARGET, message, help="check the units of the target's rates")
 
 
 def _user_demands(standings: Mapping[Node, Standing], options: Options) -> list[Demand]:

@@ -117,5 +117,5 @@ class _Explainer:
         if there + shift + self._problem.launch_ns >= here > there + shift:
             text += "; moving it would need another NPU launch"
         elif here > there + shift:
-            text += "; the allocator stopped, at its stated gap, before it gained from that"
+            text += "; a limit on the plan, or the allocator's stated gap, keeps it here"
         return text

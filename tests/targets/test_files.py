@@ -96,6 +96,12 @@ def test_a_fault_in_a_file_is_named(write, text, words):
     assert words in str(failure_of("E003", load_target, write(f'extends = "generic"\n{text}')))
 
 
+def test_figures_too_slow_to_add_up_are_refused(write):
+    path = write('extends = "generic"\nnpu.clock_ghz = 1e-6\nnpu.macs_per_cycle = 1e-6')
+    model, x = nn.Linear(64, 64).eval(), torch.zeros(64, 64)
+    assert "check the units" in str(failure_of("E003", compile_exact, model, x, target=path))
+
+
 def test_a_base_must_exist_and_differ(write):
     assert "did you mean aries-rb" in str(failure_of("E002", load_target, write('extends="aries"')))
     assert "gone.toml" in str(failure_of("E004", load_target, write('extends = "gone.toml"')))
