@@ -29,7 +29,7 @@ from npucc.precision import PrecisionPlan
 from npucc_targets.loading import load_target
 from npucc_targets.schema import Target
 
-_PATIENCE = 60  # seconds of processor time for one run of a peer
+_PATIENCE = 30  # seconds of processor time for one run of a peer
 
 
 def _llama(layers: int) -> networks.Example:

@@ -91,7 +91,9 @@ def _share(part: float, whole: float) -> float:
 def _nodes(coloring: Coloring, options: Options) -> list[NodeReport]:
     plan = coloring.plan
     segment_of = {task: n for n, segment in enumerate(plan.segments) for task in segment.tasks}
-    unplaced = {name for each in coloring.errors for name in each.nodes}
+    # A node in a conflict between demands has a color, once one of the demands is left out.
+    unplaced = {n for each in coloring.errors if each.code != Code.CONFLICT for n in each.nodes}
+    unplaced |= {node.name for node, s in coloring.standings.items() if s.pins and not s.devices}
     why = reasons(coloring, greedy=options.allocator == "greedy")
     reports = []
     for index, node in enumerate(coloring.nodes):

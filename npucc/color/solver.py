@@ -176,7 +176,7 @@ def _refine(incumbent: Incumbent, work: float, is_small: bool) -> None:
         if len(problem.tasks) > _SMALL_TASKS // 4:
             refinement.improve_by_windows(incumbent, work / 2)
         return
-    refinement.improve_by_exchange(incumbent, work / 6)
+    refinement.improve_by_exchange(incumbent, work)
     refinement.improve_by_windows(incumbent, work / 2)
     if is_tractable and not incumbent.is_settled:
         refinement.solve_whole(incumbent, work / 3)

@@ -12,7 +12,7 @@ from npucc.explain.tables import device, table, text
 from npucc.report import UNPLACED, NodeReport, Report
 from npucc.selectors import Names, select_indices
 from npucc.units import duration, percent, size
-from npucc_ir.diagnostics import count, location
+from npucc_ir.diagnostics import Code, count, location
 
 _MAX_SEGMENT_ROWS = 12
 
@@ -28,6 +28,8 @@ def verdict(report: Report) -> Iterator[RenderableType]:
             f"{count(unplaced, 'operator')} could not be colored, and count as host work below",
             "red",
         )
+    elif any(each.code == Code.CONFLICT for each in report.diagnostics):
+        yield text("the plan below leaves out the first demand of each conflict", "red")
     work = (
         f", with {percent(summary.npu_mac_share)} of the multiply-accumulates"
         if summary.macs

@@ -210,7 +210,7 @@ def test_a_conflict_is_minimal_and_in_the_users_terms(small_chip, options, confl
     model = stack(breaks={2})
     failure = failure_of("E204", report_of, model, target=small_chip, **options)
     assert failure.diagnostics[0].message.endswith(f"can't be met together: {conflict}")
-    assert len(failure.report.nodes) == 13
+    assert {node.device for node in failure.report.nodes} == {"host", "npu:0"}
 
 
 def test_a_plan_that_is_not_proven_says_so(small_chip, monkeypatch):
