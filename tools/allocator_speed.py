@@ -1,9 +1,10 @@
 """Times coloring beside PyTorch's two partitioners, and the whole pipeline as graphs grow.
 
     python tools/allocator_speed.py peers
-    python tools/allocator_speed.py scaling [NODES...]
+    python tools/allocator_speed.py scaling|scaling-meta [NODES...]
 
-The model is a narrow Llama of as many layers as give the wanted number of nodes.
+The model is a narrow Llama of as many layers as give the wanted number of nodes. It has
+weights, except in `scaling-meta`.
 """
 
 from __future__ import annotations
@@ -104,10 +105,10 @@ def _compare(name: str, run: Callable[[], None], ours: float) -> None:
         signal.setitimer(signal.ITIMER_PROF, 0)
 
 
-def scaling(*sizes: int) -> None:
+def scaling(device: str, *sizes: int) -> None:
     target, before = load_target("aries-rb"), None
     for nodes in sizes or (1000, 10_000, 100_000):
-        with torch.device("meta"):
+        with torch.device(device):
             model, inputs = _llama(_layers_for(nodes, target))
         dry_run = partial(npucc.compile, model.eval(), kwargs=inputs, dry_run=True)
         seconds = _seconds(dry_run, 1 if nodes > 20_000 else 3)
@@ -117,5 +118,9 @@ def scaling(*sizes: int) -> None:
 
 
 if __name__ == "__main__":
-    benchmarks: dict[str, Callable[..., None]] = {"peers": peers, "scaling": scaling}
+    benchmarks: dict[str, Callable[..., None]] = {
+        "peers": peers,
+        "scaling": partial(scaling, "cpu"),
+        "scaling-meta": partial(scaling, "meta"),
+    }
     benchmarks[sys.argv[1]](*map(int, sys.argv[2:]))
