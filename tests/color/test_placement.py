@@ -11,7 +11,12 @@ import torch
 from torch import nn
 
 import npucc
+from networks import graph_of
 from npucc.color import coloring
+from npucc.color.problem import NPU
+from npucc.options import Options
+from npucc.precision import PrecisionPlan
+from npucc_targets.loading import load_target
 from support import (
     Net,
     assert_matches,
@@ -167,12 +172,12 @@ def test_a_model_split_over_chips_runs(small_chip, quant):
     assert relative_error(artifact(x), model(x)) < (1e-5 if quant == "none" else 0.02)
 
 
-def test_memory_that_is_taken_is_not_used(small_chip, monkeypatch):
-    def color(*arguments, **keywords):
-        return coloring.color(*arguments, **keywords, taken_bytes=[300_000])
-
-    monkeypatch.setattr("npucc.pipeline.color", color)
-    assert linears(report_of(stack(), target=small_chip)).count("npu:0") == 1
+def test_memory_that_is_taken_is_not_used(small_chip):
+    target, options = load_target(str(small_chip)), Options()
+    graph = graph_of(lambda: (nn.Sequential(*stack().layers), {"input": X}), target)
+    given = graph, options.cost_model(target), options, PrecisionPlan(options.precision), bool
+    for taken, layers in ((0, 2), (300_000, 1)):
+        assert coloring.color(*given, taken_bytes=[taken]).plan.devices.count(NPU) == layers
 
 
 def test_pins_name_chips():
