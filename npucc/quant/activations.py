@@ -16,6 +16,8 @@ from npucc.quant.sweep import Column
 from npucc_ir import ops
 from npucc_ir.graph import Graph, Node, Value, in_dependency_order
 
+_SPARE_RANGE = 1024  # in typical values: 16 bits then have 64 steps to one of them
+
 
 def mask_carriers(graph: Graph) -> set[Value]:
     """The values from which a mask's sentinel can reach a softmax."""
@@ -101,7 +103,10 @@ class Activations:
     def _headroom(self, value: Value, bits: int) -> float:
         """New inputs reach further than the samples did, the more so the fewer those were."""
         if bits == 16:
-            return 2.0 if self._samples < 8 else 1.25
+            # Where a few values are thousands of times the rest, the rest need every code.
+            span = self._spans[value][bits]
+            affordable = _SPARE_RANGE * span.typical / (span.high - span.low or 1)
+            return max(1.02, min(affordable, 4 if self._samples < 8 else 2))
         channels = value.shape[1 if value.rank > 3 else -1] if value.rank else 1
         rows = self._samples * value.type.elements / max(channels, 1)
         return 1 + min(4 / math.sqrt(max(rows, 1)), 0.5)

@@ -11,13 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from npucc.quant.resources import Resources
-from npucc.quant.sweep import Bound
+from npucc.quant.sweep import Bound, variables
 from npucc.quant.weight_rows import WeightRows
 from npucc.runtime.constants import evaluate
 from npucc.runtime.kernels import run_kernel
 from npucc.runtime.torch_types import TORCH_DTYPES, widened
 from npucc_ir import ops
-from npucc_ir.graph import Node
+from npucc_ir.graph import Node, Value
 
 
 def is_weighted_linear(node: Node) -> bool:
@@ -42,26 +42,23 @@ def with_constants(
 
 
 def bind_float(node: Node, resources: Resources) -> Bound:
-    """Matrix work is in 32 bits, which a CPU does faster than 16, and on the chosen device."""
+    """In at least 32 bits, which a CPU does faster than 16, and which is the truer reference."""
     if is_weighted_linear(node):
         return _bind_linear(node, resources)
-    is_matrix = node.op.unit is ops.Unit.MATRIX and node.result.dtype.is_float
-    is_offloaded = is_matrix and isinstance(node.op, ops.Convolution | ops.Matmul)
+    is_offloaded = isinstance(node.op, ops.Convolution | ops.Matmul) and node.result.dtype.is_float
 
-    def placed(tensor: Tensor) -> Tensor:
-        return (
-            widened(tensor).to(resources.device if is_offloaded else "cpu") if is_matrix else tensor
-        )
+    def placed(value: Value, tensor: Tensor) -> Tensor:
+        if isinstance(node.op, ops.Opaque | ops.Guard):
+            return tensor.to(TORCH_DTYPES[value.dtype])
+        if isinstance(node.op, ops.Move):  # a large table is not worth a copy
+            return tensor
+        return widened(tensor).to(resources.device if is_offloaded else "cpu")
 
-    merged = with_constants(node, lambda n: placed(evaluate(node.operands[n])))
+    merged = with_constants(node, lambda n: placed(node.operands[n], evaluate(node.operands[n])))
 
     def run(operands: Sequence[Tensor]) -> Sequence[Tensor]:
-        results = run_kernel(node.op, merged([placed(each) for each in operands]))
-        if not is_matrix:
-            return results
-        return [
-            t.to("cpu", TORCH_DTYPES[v.dtype]) for v, t in zip(node.results, results, strict=True)
-        ]
+        results = run_kernel(node.op, merged([*map(placed, variables(node), operands)]))
+        return [widened(result).cpu() for result in results]
 
     return run
 
@@ -80,7 +77,7 @@ def _bind_linear(node: Node, resources: Resources) -> Bound:
 
         def outputs(number: int) -> Tensor:
             part = F.linear(x, read(number), *(each[weight.blocks[number]] for each in bias))
-            return part.to("cpu", operands[0].dtype)
+            return part.cpu()
 
         parts = list(resources.map(outputs, range(len(weight.blocks))))
         return (parts[0] if len(parts) == 1 else torch.cat(parts, -1),)

@@ -20,7 +20,6 @@ from npucc.runtime.integer_kernels import LoadedWeight
 from npucc.runtime.integer_ops import look_up, run_in_integers
 from npucc.runtime.integer_weight import IntegerWeight
 from npucc.runtime.quantized import Quantized, quantize
-from npucc.runtime.torch_types import TORCH_DTYPES
 from npucc_ir import ops
 from npucc_ir.graph import Node, Value
 
@@ -60,10 +59,7 @@ class Quantization:
             table = self.table(node)
             merged = with_constants(node, lambda n: evaluate(node.operands[n]) if n else table)
             return lambda operands: (look_up(node, *merged(operands)),)
-        bound, types = bind_float(node, resources), [TORCH_DTYPES[v.dtype] for v in variables(node)]
-        return lambda operands: bound(
-            [t.to(dtype) for t, dtype in zip(operands, types, strict=True)]
-        )
+        return bind_float(node, resources)
 
     def _bind_npu(self, node: Node) -> Bound:
         def constant(index: int) -> Any:

@@ -28,6 +28,7 @@ class Span(NamedTuple):
     below: float | None = None  # a sentinel under the range
     above: float | None = None
     all_whole: bool = True
+    typical: float = 0.0  # the mean magnitude
 
     def encoding(self, bits: int, headroom: float = 1.0) -> Encoding:
         lowest, highest = code_range(bits)
@@ -51,7 +52,7 @@ def span_of(x: Tensor, carries_mask: bool) -> Span:
     floor = _MASK_SENTINEL if carries_mask else -_SENTINEL
     if floor < low <= high < _SENTINEL:
         all_whole = low.is_integer() and high.is_integer() and torch.equal(x, x.round())
-        return Span(min(low, 0), max(high, 0), all_whole=all_whole)
+        return Span(min(low, 0), max(high, 0), all_whole=all_whole, typical=float(x.abs().mean()))
     under, over = x[x <= floor], x[x >= _SENTINEL]
     return span_of(x[(x > floor) & (x < _SENTINEL)], carries_mask)._replace(
         below=under.min().item() if under.numel() else None,
@@ -60,10 +61,17 @@ def span_of(x: Tensor, carries_mask: bool) -> Span:
 
 
 def joined(spans: Iterable[Span], carries_mask: bool) -> Span:
-    lows, highs, belows, aboves, wholes = zip(*spans, strict=True)
+    lows, highs, belows, aboves, wholes, typicals = zip(*spans, strict=True)
     # A mask may have hidden nothing during calibration, and hide something later.
     below = min(filter(None, belows), default=_FLOAT.min if carries_mask else None)
-    return Span(min(lows), max(highs), below, max(filter(None, aboves), default=None), all(wholes))
+    return Span(
+        min(lows),
+        max(highs),
+        below,
+        max(filter(None, aboves), default=None),
+        all(wholes),
+        sum(typicals) / len(typicals),
+    )
 
 
 def histogram(x: Tensor, span: Span) -> Tensor:

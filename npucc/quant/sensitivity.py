@@ -23,7 +23,7 @@ from npucc.quant.weight_rows import WeightRows
 from npucc.runtime.constants import evaluate
 from npucc.runtime.kernels import run_kernel
 from npucc.runtime.quantized import quantize
-from npucc.runtime.torch_types import widened
+from npucc.runtime.torch_types import TORCH_DTYPES, widened
 from npucc_ir import ops
 from npucc_ir.graph import Graph, Node, Value
 
@@ -132,14 +132,21 @@ class _Backwards:
     def _through_kernel(
         self, node: Node, operands: list[Value], results: list[Value]
     ) -> list[list[Held]]:
-        def own(tensor: Tensor) -> Tensor:  # autograd refuses tensors made in inference mode
+        def own(value: Value, tensor: Tensor) -> Tensor:
+            # Autograd refuses tensors that were made in inference mode.
             tensor = tensor.clone() if tensor.is_inference() else tensor.detach()
-            return tensor if isinstance(node.op, ops.Opaque) else widened(tensor)
+            return (
+                tensor.to(TORCH_DTYPES[value.dtype])
+                if isinstance(node.op, ops.Opaque)
+                else widened(tensor)
+            )
 
-        merged = with_constants(node, lambda n: own(evaluate(node.operands[n])))
+        merged = with_constants(node, lambda n: own(node.operands[n], evaluate(node.operands[n])))
 
         def on(number: int) -> list[Held]:
-            given = {value: own(self._tape[value][number].get()) for value in variables(node)}
+            given = {
+                value: own(value, self._tape[value][number].get()) for value in variables(node)
+            }
             leaves = [given[value].requires_grad_() for value in operands]
             with torch.enable_grad():
                 made = dict(

@@ -47,6 +47,10 @@ class Transpose(Move):
         require(sorted(self.order) == list(range(x.rank)), "the order must permute all axes")
         return x.with_shape(x.shape[axis] for axis in self.order)
 
+    def vector_work(self, operands: Types, results: Types) -> int:
+        moved = [axis for axis in self.order if operands[0].shape[axis] != 1]
+        return 0 if moved == sorted(moved) else results[0].elements
+
 
 class Expand(Move):
     shape: Shape
