@@ -52,6 +52,7 @@ def emit(
     tables = [node for node in coloring.nodes if quantization and node in quantization.tables]
     plain, quantized = _constants_by_form(program, coloring, quantization)
     opaque = (node.op for node in coloring.nodes if isinstance(node.op, ops.Opaque))
+    smoothed = quantization.smoothed if quantization else {}
     encodings = quantization.activations() if quantization else {}
     stored = {
         key: _store_quantized(writer, quantized[key]())
@@ -73,6 +74,7 @@ def emit(
         npu_constants={key: each for key, each in stored.items() if isinstance(each, NpuConstant)},
         weights={key: each for key, each in stored.items() if isinstance(each, StoredWeight)},
         integer_tables=[node.name for node in tables],
+        smoothed={v.name: (axis, _store(writer, by)) for v, (axis, by) in smoothed.items()},
         initial_state=[_store(writer, evaluate(value)) for value in program.initial_state],
     )
     return graph_text, manifest

@@ -93,6 +93,8 @@ class Manifest(BaseModel):
     npu_constants: dict[str, NpuConstant]  # by `npu_constant_key`
     weights: dict[str, StoredWeight]  # by `npu_constant_key`
     integer_tables: list[str]  # the embeddings on the host whose tables are among the weights
+    # Values that hold the source model's with each channel divided: the axis, and the divisors.
+    smoothed: dict[str, tuple[int, Stored]]
     initial_state: list[Stored]
 
 

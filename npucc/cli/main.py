@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -45,6 +46,8 @@ def _common(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not fail for the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app([each for each in arguments if each != "--debug"], prog_name="npucc")
     except Exception as failure:

@@ -16,6 +16,7 @@ ALIGNMENT = 64  # of every slot, so that any element type and vector load suits 
 _TABLE_BITS = 16
 _BIAS_BITS = 32
 _SCALE_BYTES = 4
+_GROUP_BITS, _GROUP_SIZE = 12, 32  # a step and a zero for each group of 4-bit weights, by default
 
 
 class _Held(NamedTuple):
@@ -93,6 +94,8 @@ def _held(node: Node, index: int, weight_bits: int) -> _Held:
     elif index in node.op.weight_axes:
         channels = value.shape[: node.op.weight_axes[index] + 1]
         nbytes = device_bytes(value, weight_bits)
+        if weight_bits == 4:
+            nbytes += -(-value.type.elements * _GROUP_BITS // (8 * _GROUP_SIZE))
         nbytes += _SCALE_BYTES * value.type.with_shape(channels).elements
     else:
         nbytes = device_bytes(value, _BIAS_BITS if role == "bias" else _TABLE_BITS)

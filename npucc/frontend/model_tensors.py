@@ -41,6 +41,9 @@ class ModelTensors:
     def __init__(self, model: nn.Module, trace: Trace) -> None:
         self._trace = trace
         self._modules = list(model.named_modules())
+        self._offloading_hooks = [
+            (p, vars(m)["_hf_hook"]) for p, m in self._modules if "_hf_hook" in vars(m)
+        ]
         self._recomputed = recomputed_buffers(model)
         self._held: dict[int, _Held] = {}
         self._placed: list[tuple[dict[str, Any], str, _Held]] = []
@@ -109,9 +112,8 @@ class ModelTensors:
 
     def _offloaded(self, name: str) -> Callable[[], Tensor] | None:
         """Where `device_map` put a weight that it left on the meta device."""
-        for path, module in self._modules:
-            hook = vars(module).get("_hf_hook")
-            if hook is not None and name.startswith(f"{path}." if path else ""):
+        for path, hook in self._offloading_hooks:
+            if name.startswith(f"{path}." if path else ""):
                 for each in getattr(hook, "hooks", [hook]):
                     weights = getattr(each, "weights_map", None)
                     key = name.removeprefix(f"{path}.")

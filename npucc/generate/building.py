@@ -189,6 +189,7 @@ def _quantized_like(calibrated: Entry, made: _Instance, entry: Entry) -> Entry:
             for value, twin in twins.items()
             if twin in source.encodings
         },
+        {value: source.smoothed[twin] for value, twin in twins.items() if twin in source.smoothed},
         originals,
     )
     return replace(

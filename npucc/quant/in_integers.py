@@ -32,6 +32,7 @@ class Quantization:
     npu_nodes: Collection[Node]
     tables: Collection[Node]
     encodings: Mapping[Value, Encoding]
+    smoothed: Mapping[Value, tuple[int, Tensor]]  # the axis of channels, and their divisors
     originals: Mapping[Node, Node] = field(default_factory=dict)  # if calibrated in another graph
 
     def npu_constant(self, node: Node, index: int) -> IntegerWeight | Quantized:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from torch import Tensor
+
 from npucc.color.coloring import Coloring
 from npucc.color.problem import HOST
 from npucc.frontend.importer import Program
@@ -16,6 +18,7 @@ from npucc.precision import PrecisionPlan, computed_with, encoding_leaders
 from npucc.progress import Progress
 from npucc.quant.activations import Activations
 from npucc.quant.calibration import Calibration, RoundedWeights, calibrate
+from npucc.quant.channels import Region
 from npucc.quant.checking import WRECKED, damage_warning, error_growth, total_error
 from npucc.quant.in_float import bind_float
 from npucc.quant.in_integers import Quantization
@@ -66,7 +69,7 @@ class Quantizer:
         self._shares = output_shares(graph, program.signature)
         affordable = int(_CHECKED_MACS / max(sum(node.macs for node in graph.nodes), 1))
         self._checked = samples[: max(1, min(_CHECKED_SAMPLES, affordable))]
-        self._smoothed = 0
+        self._smoothed: list[tuple[Region, Tensor]] = []
 
     def _visits(
         self,
@@ -111,8 +114,13 @@ class Quantizer:
     def check(self, calibration: Calibration, coloring: Coloring) -> Outcome:
         nodes = _on_npu(coloring)
         encodings = calibration.activations.encodings(coloring.precisions)
+        smoothed = {
+            v: (axis, factors)
+            for region, factors in self._smoothed
+            for v, axis in region.values.items()
+        }
         quantization = Quantization(
-            calibration, nodes, self._planned.tables - nodes.keys(), encodings
+            calibration, nodes, self._planned.tables - nodes.keys(), encodings, smoothed
         )
         try:
             visits = self._visits("check", self._checked, quantization.bind)
@@ -207,7 +215,7 @@ class Quantizer:
         return QuantizationReport(
             samples=len(self._samples),
             observer=self._options.observer,
-            smoothed_regions=self._smoothed,
+            smoothed_regions=len(self._smoothed),
             weights=Counter(each.method for each in weights),
             corrected_biases=sum(len(each.biases) for each in weights),
             activations=Counter("per-token" if e.per_token else f"{e.bits}-bit" for e in encodings),

@@ -65,8 +65,8 @@ def smooth(
     planned: Planned,
     options: Options,
     resources: Resources,
-) -> int:
-    """Returns the number of regions that were changed."""
+) -> list[tuple[Region, Tensor]]:
+    """Returns the regions that were changed, each with what its channels were divided by."""
     waiting = {value: region for region in regions(npu_nodes) for value in region.values}
     leaders = encoding_leaders(npu_nodes)
     statistics: dict[Value, tuple[Tensor, Tensor]] = {}
@@ -105,7 +105,7 @@ def smooth(
             break
     for region, factors in chosen:
         _apply(graph, region, factors)
-    return len(chosen)
+    return chosen
 
 
 def _channel_statistics(column: Column, axis: int, resources: Resources) -> tuple[Tensor, Tensor]:
