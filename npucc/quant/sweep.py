@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from npucc.quant.resources import Held, Resources
-from npucc.runtime.devices import diagnosing
+from npucc.runtime.devices import diagnosed
 from npucc_ir.diagnostics import Code, NpuccError, error
 from npucc_ir.graph import Graph, Node, Value
 
@@ -45,10 +45,9 @@ def sweep(
 
     def run(node: Node, bound: Bound, number: int) -> list[Held]:
         try:
-            with diagnosing(node):
-                results = bound([live[value][number].get() for value in variables(node)])
-        except NpuccError as failure:
-            raise about_sample(samples[number].name, failure) from failure
+            results = bound([live[value][number].get() for value in variables(node)])
+        except Exception as failure:
+            raise about_sample(samples[number].name, diagnosed(node, failure)) from failure
         return [resources.hold(result) for result in results]
 
     for node in nodes:

@@ -6,8 +6,10 @@ wrong, all digits go through one call, and their sums are put together again.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +20,7 @@ _FLOAT32_WHOLE = 1 << 24  # oneDNN returns float32, which holds every whole numb
 
 
 class Accumulator:
-    """A 2-D convolution without padding. A matrix product is one with a 1 x 1 kernel."""
+    """A 2-D convolution without padding, or a matrix product if the weight is a matrix."""
 
     def __init__(
         self,
@@ -41,17 +43,20 @@ class Accumulator:
         totals = rows.sum(1, dtype=torch.int32)
         self._totals = {torch.float32: totals.float(), torch.float64: totals.double()}
         positive = rows.clamp(min=0).sum(1, dtype=torch.int32)
-        reach = int(torch.maximum(positive, positive - totals).max()) if rows.numel() else 0
+        reach = int(torch.maximum(positive, positive - totals).max())
         exact_bits = (_FLOAT32_WHOLE // max(reach, 1) + 1).bit_length() - 1
         self._fits_float32 = exact_bits >= 8
-        self._digit_bits = min(exact_bits, safe_digit_bits()) if rows.numel() else 0
-        self._weight = weight
+        self._digit_bits = min(exact_bits, safe_digit_bits())
+        self._is_matrix, self._outputs = weight.dim() == 2, len(weight)
+        self._weight = weight[:, :, None, None] if self._is_matrix else weight
         self._unit = (torch.ones(len(weight)), torch.zeros(len(weight), dtype=torch.int64))
 
     def __call__(self, codes: Tensor, zero_point: int) -> Tensor:
         """Sums of `(codes - zero_point) * weight`, channels last, in a float that holds them."""
         if self._digit_bits:
-            sums = self._in_digits(codes, zero_point)
+            sums = self._in_digits(codes.contiguous(), zero_point)
+        elif self._is_matrix:
+            sums = codes.double().sub_(zero_point) @ self._weight.flatten(1).double().T
         else:
             centred = codes.double().sub_(zero_point).movedim(-1, 1)
             sums = torch.conv2d(centred, self._weight.double(), None, *self._geometry).movedim(
@@ -62,29 +67,65 @@ class Accumulator:
         return sums.double().add_(self._upper(codes, zero_point), alpha=256)
 
     def _in_digits(self, codes: Tensor, zero_point: int) -> Tensor:
-        bits = 8 * codes.element_size()
-        shifts, places = _places(bits, self._digit_bits)
-        lift = 1 << bits - 1
-        unsigned = codes.view(torch.uint8) ^ lift if bits == 8 else codes.int().add_(lift)
-        if len(shifts) > 1:
-            unsigned = (unsigned >> shifts).bitwise_and_((1 << self._digit_bits) - 1).flatten(0, 1)
-        digits = unsigned.to(torch.uint8).contiguous().movedim(-1, 1)
+        """A decoder calls this hundreds of times a token, so it is sparing even of views."""
+        *leading, channels = codes.shape
+        cut = _cut(codes.dtype, self._digit_bits, codes.dim())
+        digits = (codes.view(torch.uint8) if cut.is_byte else codes) ^ cut.sign
+        if cut.digits > 1:
+            digits = (digits >> cut.shifts).bitwise_and_(cut.masks).to(torch.uint8)
+        batch, height, width = (1, 1, math.prod(leading)) if self._is_matrix else leading
+        picture = digits.as_strided(
+            (cut.digits * batch, channels, height, width),
+            (height * width * channels, 1, width * channels, channels),
+        )
         if not self._weight.is_mkldnn:
-            self._weight = _packed(self._weight, self._geometry, digits)
-        sums = _convolve(digits, self._weight, self._unit, self._geometry).movedim(1, -1)
-        planes = sums.unflatten(0, (len(places), -1))
-        total: Tensor = planes[0] if bits == 8 and self._fits_float32 else planes[0].double()
-        for index in range(1, len(places)):
-            total.add_(planes[index], alpha=places[index])
-        offset = zero_point + lift
-        return total.sub_(self._totals[total.dtype], alpha=offset) if offset else total
+            self._weight = _packed(self._weight, self._geometry, picture)
+        sums = _convolve(picture, self._weight, self._unit, self._geometry).contiguous(
+            memory_format=torch.channels_last
+        )
+        shape = (
+            (*leading, self._outputs)
+            if self._is_matrix
+            else (batch, *sums.shape[2:], self._outputs)
+        )
+        size = sums.numel() // cut.digits
+        planes = sums.as_strided((cut.digits, size), (size, 1))
+        if cut.is_byte and self._fits_float32:
+            total = planes[0]
+            for index in range(1, cut.digits):
+                total.add_(planes[index], alpha=1 << index * self._digit_bits)
+        else:
+            total = cut.places @ planes.double()
+        offset = zero_point + cut.lift
+        return (
+            total.view(shape).sub_(self._totals[total.dtype], alpha=offset)
+            if offset
+            else total.view(shape)
+        )
+
+
+class _Cut(NamedTuple):
+    """How codes of one width become unsigned digits: flip the sign bit, shift and mask."""
+
+    is_byte: bool
+    digits: int
+    lift: int
+    sign: Tensor
+    shifts: Tensor
+    masks: Tensor
+    places: Tensor
 
 
 @cache
-def _places(bits: int, digit_bits: int) -> tuple[Tensor, list[int]]:
-    shifts = range(0, bits, digit_bits)
-    dtype = torch.uint8 if bits == 8 else torch.int32
-    return torch.tensor(shifts, dtype=dtype).view(-1, 1, 1, 1, 1), [1 << s for s in shifts]
+def _cut(dtype: torch.dtype, digit_bits: int, rank: int) -> _Cut:
+    bits = 8 * dtype.itemsize
+    shifts, lift = range(0, bits, digit_bits), 1 << bits - 1
+    masks = [(1 << min(digit_bits, bits - shift)) - 1 for shift in shifts]
+    held = torch.uint8 if bits == 8 else dtype
+    columns = (torch.tensor(each, dtype=held).view(-1, *[1] * rank) for each in (shifts, masks))
+    sign = torch.tensor(lift if bits == 8 else -lift, dtype=held)
+    places = torch.tensor([[1 << shift for shift in shifts]], dtype=torch.float64)
+    return _Cut(bits == 8, len(shifts), lift, sign, next(columns), next(columns), places)
 
 
 def _packed(weight: Tensor, geometry: Geometry, digits: Tensor) -> Tensor:

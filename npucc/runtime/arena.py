@@ -12,19 +12,23 @@ from npucc_ir.diagnostics import Code, error
 class Arena:
     def __init__(self, plan: StoredArena) -> None:
         self._slots = plan.slots
-        with torch.inference_mode(False):  # a later call may be outside the mode that this is in
-            self._bytes = torch.empty(plan.nbytes, dtype=torch.uint8, device="cpu")
+        self._bytes = torch.empty(plan.nbytes, dtype=torch.uint8, device="cpu")
+        self._views: dict[tuple[str, tuple[int, ...]], Tensor] = {}
 
-    def slot(self, name: str, like: Tensor) -> Tensor:
-        """The slot of the value `name`, with the type, shape and order of strides of `like`."""
+    def put(self, name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        """In the slot of the value `name`, with its strides in the order that they are."""
+        if (view := self._views.get(key := (name, tensor.stride()))) is None:
+            view = self._views[key] = self._slot(
+                name, torch.empty_like(tensor, dtype=dtype, device="meta")
+            )
+        return view.copy_(tensor)
+
+    def _slot(self, name: str, like: Tensor) -> Tensor:
         offset, room = self._slots[name]
-        nbytes = like.numel() * like.element_size()
-        if nbytes > room:
-            raise error(Code.INTERNAL, f"{name} has {nbytes} bytes, and its slot only {room}")
-        flat = self._bytes[offset : offset + nbytes].view(like.dtype)
-        if like.is_contiguous():
-            return flat.view(like.shape)
-        return flat.as_strided(like.shape, torch.empty_like(like, device="meta").stride())
-
-    def put(self, name: str, tensor: Tensor) -> Tensor:
-        return self.slot(name, tensor).copy_(tensor)
+        if like.nbytes > room:
+            raise error(Code.INTERNAL, f"{name} has {like.nbytes} bytes, and its slot only {room}")
+        return (
+            self._bytes[offset : offset + like.nbytes]
+            .view(like.dtype)
+            .as_strided(like.shape, like.stride())
+        )

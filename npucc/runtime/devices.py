@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -14,10 +14,12 @@ from npucc.runtime.integer_ops import look_up, run_in_integers
 from npucc.runtime.integer_weight import IntegerWeight
 from npucc.runtime.kernels import run_kernel
 from npucc.runtime.kernels.host import GuardError
-from npucc.runtime.quantized import Quantized, quantize
+from npucc.runtime.quantized import CODE_DTYPES, Quantized, rounded
 from npucc.runtime.torch_types import TORCH_DTYPES
 from npucc_ir.diagnostics import Code, NpuccError, Place, describe, error, location
 from npucc_ir.graph import Node, Value, ancestors
+
+Kernel = Callable[[Sequence[Any]], Sequence[Any]]
 
 
 class Device:
@@ -34,23 +36,30 @@ class Device:
         tensor: Tensor = self.memory[value]
         return tensor
 
-    def run(self, node: Node) -> None:
-        operands = [
-            self._constant(node, index) if value.is_constant else self.memory[value]
-            for index, value in enumerate(node.operands)
+    def bind(self, node: Node) -> Callable[[], None]:
+        """What runs `node`, with all that stays the same from call to call looked up."""
+        constants = [
+            self._constant(node, n) if v.is_constant else None for n, v in enumerate(node.operands)
         ]
-        with diagnosing(node):
-            results = self._compute(node, operands)
-        for value, result in zip(node.results, results, strict=True):
-            self._keep(value, result)
+        variables = [(n, v) for n, v in enumerate(node.operands) if not v.is_constant]
+        compute, memory, keep = self._kernel(node, constants), self.memory, self._keep
+
+        def run() -> None:
+            operands = constants.copy()
+            for index, value in variables:
+                operands[index] = memory[value]
+            for value, result in zip(node.results, compute(operands), strict=True):
+                keep(value, result)
+
+        return run
 
     def _keep(self, value: Value, held: Any) -> None:
         self.memory[value] = held
 
-    def _compute(self, node: Node, operands: Sequence[Any]) -> Sequence[Any]:
-        if operands and isinstance(operands[0], IntegerWeight):
-            return (look_up(node, *operands),)
-        return run_kernel(node.op, operands)
+    def _kernel(self, node: Node, constants: Sequence[Any]) -> Kernel:
+        if constants and isinstance(constants[0], IntegerWeight):
+            return lambda operands: (look_up(node, *operands),)
+        return partial(run_kernel, node.op)
 
 
 class Npu(Device):
@@ -68,9 +77,10 @@ class Npu(Device):
 
     def _keep(self, value: Value, held: Quantized | Tensor) -> None:
         if isinstance(held, Quantized):
-            self.memory[value] = held._replace(codes=self._arena.put(value.name, held.codes))
+            codes = self._arena.put(value.name, held.codes, CODE_DTYPES[held.encoding.bits])
+            self.memory[value] = Quantized(codes, held.encoding, held.row_scales)
         else:
-            self.memory[value] = self._arena.put(value.name, held)
+            self.memory[value] = self._arena.put(value.name, held, held.dtype)
 
 
 class IntegerNpu(Npu):
@@ -80,7 +90,8 @@ class IntegerNpu(Npu):
         self, constant: Callable[[Node, int], Any], arena: Arena, encodings: Mapping[str, Encoding]
     ) -> None:
         super().__init__(constant, arena)
-        self._encodings = encodings
+        alike: dict[Encoding, Encoding] = {}  # one object for equal ones, which compares at once
+        self._encodings = {name: alike.setdefault(each, each) for name, each in encodings.items()}
 
     def store(self, value: Value, tensor: Tensor) -> None:
         if value.dtype.is_float and tensor.isnan().any():
@@ -91,26 +102,21 @@ class IntegerNpu(Npu):
         self._keep(value, self._encoded(value, tensor))
 
     def _encoded(self, value: Value, tensor: Tensor) -> Quantized | Tensor:
-        return quantize(tensor, self._encodings[value.name]) if value.dtype.is_float else tensor
+        return rounded(tensor, self._encodings[value.name]) if value.dtype.is_float else tensor
 
-    def _compute(self, node: Node, operands: Sequence[Any]) -> Sequence[Any]:
-        return run_in_integers(
-            node.op, operands, [self._encodings.get(v.name) for v in node.results]
-        )
+    def _kernel(self, node: Node, constants: Sequence[Any]) -> Kernel:
+        encodings = [self._encodings.get(value.name) for value in node.results]
+        return lambda operands: run_in_integers(node.op, operands, encodings)
 
 
-@contextmanager
-def diagnosing(node: Node) -> Iterator[None]:
-    """Whatever running `node` raises becomes an error that names it."""
-    try:
-        yield
-    except GuardError as failure:
-        raise _guard_failure(node, failure) from None
-    except NpuccError:
-        raise
-    except Exception as failure:
-        message = f"{node.op.label} failed on these inputs with {describe(failure)}"
-        raise error(Code.KERNEL_FAILED, message, places=[Place.of(node)]) from failure
+def diagnosed(node: Node, failure: Exception) -> NpuccError:
+    """Whatever running `node` raised, as an error that names it."""
+    if isinstance(failure, GuardError):
+        return _guard_failure(node, failure)
+    if isinstance(failure, NpuccError):
+        return failure
+    message = f"{node.op.label} failed on these inputs with {describe(failure)}"
+    return error(Code.KERNEL_FAILED, message, places=[Place.of(node)])
 
 
 def _guard_failure(node: Node, failure: GuardError) -> NpuccError:

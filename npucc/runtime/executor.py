@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from npucc.runtime.devices import Device
+from npucc.runtime.devices import Device, diagnosed
 from npucc_ir.graph import Graph, Node, Value
 
 
@@ -28,40 +29,47 @@ class Executor:
         self._host = host
         self._steps = steps
         self._constant = constant
-        self._last_read_by = _last_reads(steps)
 
-    def __call__(
-        self, inputs: Sequence[Tensor], observe: Callable[[Value, Tensor], None] | None = None
-    ) -> list[Tensor]:
+    @cached_property
+    def _bound(self) -> list[list[tuple[Node, Callable[[], None], Sequence[Value]]]]:
+        """For each step its nodes, what runs them, and what its device may drop after each."""
+        last_read_by = _last_reads(self._steps)
+        return [
+            [(node, step.device.bind(node), last_read_by.get(node, ())) for node in step.nodes]
+            for step in self._steps
+        ]
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         try:
-            with torch.no_grad(), torch.autocast("cpu", enabled=False):
-                return self._run(inputs, observe)
+            with torch.inference_mode(), torch.autocast("cpu", enabled=False):
+                self._run(inputs)
+            with torch.no_grad():
+                return self._outputs()
         finally:
             for device in {self._host, *(step.device for step in self._steps)}:
                 device.memory.clear()
 
-    def _run(
-        self, inputs: Sequence[Tensor], observe: Callable[[Value, Tensor], None] | None
-    ) -> list[Tensor]:
+    def _run(self, inputs: Sequence[Tensor]) -> None:
         host = self._host
         for value, tensor in zip(self._graph.inputs, inputs, strict=True):
             host.store(value, tensor)
-            if observe:
-                observe(value, tensor)
-        for device, nodes, uploads, downloads in self._steps:
+        for (device, _, uploads, downloads), nodes in zip(self._steps, self._bound, strict=True):
             for value in uploads:
                 device.store(value, host.fetch(value))
-            for node in nodes:
-                device.run(node)
-                for value in node.results if observe else ():
-                    observe(value, device.fetch(value))  # type: ignore[misc]
-                for value in self._last_read_by.get(node, ()):
+            for node, run, dropped in nodes:
+                try:
+                    run()
+                except Exception as failure:
+                    raise diagnosed(node, failure) from failure
+                for value in dropped:
                     del device.memory[value]
             for value in downloads:
                 host.store(value, device.fetch(value))
+
+    def _outputs(self) -> list[Tensor]:
         # Copies, because a result may be a view of an input, of state or of the mapped file.
         return [
-            (self._constant(value) if value.is_constant else host.fetch(value)).clone(
+            (self._constant(value) if value.is_constant else self._host.fetch(value)).clone(
                 memory_format=torch.contiguous_format
             )
             for value in self._graph.outputs

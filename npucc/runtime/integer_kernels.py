@@ -16,7 +16,7 @@ from npucc.runtime.integer_weight import IntegerWeight, row_blocks
 from npucc.runtime.kernels import run_kernel
 from npucc.runtime.kernels.attention import attend, over_cache
 from npucc.runtime.kernels.matrix import expert_rows, recur
-from npucc.runtime.quantized import Quantized, quantize
+from npucc.runtime.quantized import Quantized, number, quantize
 from npucc_ir import ops
 from npucc_ir.types import Shape
 
@@ -33,11 +33,12 @@ class LoadedWeight:
         self.shape = shape
         self.filters = cache(self._filters)
         self.expert = cache(self._expert)
+        self.scales_times = cache(weight.scales.mul)
 
     @cached_property
     def tiles(self) -> list[tuple[slice, Accumulator]]:
         return [
-            (rows, Accumulator(self.weight.take(rows).integers()[:, :, None, None]))
+            (rows, Accumulator(self.weight.take(rows).integers()))
             for rows in row_blocks(len(self.weight.codes), self.weight.columns, _WEIGHTS_AT_ONCE)
         ]
 
@@ -50,10 +51,6 @@ class LoadedWeight:
         rows = slice(number * self.shape[1], (number + 1) * self.shape[1])
         return LoadedWeight(self.weight.take(rows), self.shape[1:])
 
-    @property
-    def scale(self) -> Tensor:
-        return self.weight.scales
-
     def centred(self) -> Tensor:
         return self.weight.integers().double().reshape(self.shape)
 
@@ -61,30 +58,34 @@ class LoadedWeight:
 Weight = LoadedWeight | Quantized  # an activation may stand in a weight's place
 
 
-def _rescaled(sums: Tensor, scale: Tensor | float, bias: Quantized | None) -> Tensor:
+def _rescaled(sums: Tensor, x: Quantized, weight: Weight, bias: Quantized | None = None) -> Tensor:
     """Output channels are the last axis of `sums`."""
-    real = sums.float().mul_(scale)
-    return real if bias is None else real.add_(bias.real())
+    real = sums.float() if x.row_scales is None else sums.float().mul_(x.row_scales)
+    scale = (
+        weight.scales_times(x.encoding.scale)
+        if isinstance(weight, LoadedWeight)
+        else number(weight.encoding.scale * x.encoding.scale)
+    )
+    return real.mul_(scale) if bias is None else torch.addcmul(bias.real(), real, scale, out=real)
 
 
 def linear_sums(codes: Tensor, zero_point: int, weight: LoadedWeight) -> Tensor:
     """`(codes - zero_point) @ weight.T`, each sum rounded once, to float32."""
-    if len(weight.tiles) == 1 and len(codes) * weight.shape[0] <= _SUMS_AT_ONCE:
-        return weight.tiles[0][1](codes[None, None], zero_point)[0, 0].float()
-    sums = torch.empty(len(codes), weight.shape[0])
+    width, columns = weight.shape
+    if len(weight.tiles) == 1 and codes.numel() // columns * width <= _SUMS_AT_ONCE:
+        return weight.tiles[0][1](codes, zero_point).float()
+    flat = codes.reshape(-1, columns)
+    sums = torch.empty(len(flat), width)
     for outputs, accumulate in weight.tiles:
-        for rows in row_blocks(len(codes), outputs.stop - outputs.start, _SUMS_AT_ONCE):
-            sums[rows, outputs] = accumulate(codes[None, None, rows], zero_point)[0, 0]
-    return sums
+        for rows in row_blocks(len(flat), outputs.stop - outputs.start, _SUMS_AT_ONCE):
+            sums[rows, outputs] = accumulate(flat[rows], zero_point)
+    return sums.view(*codes.shape[:-1], width)
 
 
 def linear(x: Quantized, weight: Weight, bias: Quantized | None = None) -> Tensor:
     if isinstance(weight, Quantized) or not (x.codes.numel() and weight.shape[0]):
-        sums = x.centred() @ weight.centred().T
-    else:
-        rows = x.codes.reshape(-1, x.codes.shape[-1])
-        sums = linear_sums(rows, x.encoding.zero_point, weight).view(*x.codes.shape[:-1], -1)
-    return _rescaled(sums, weight.scale * x.scale, bias)
+        return _rescaled(x.centred() @ weight.centred().T, x, weight, bias)
+    return _rescaled(linear_sums(x.codes, x.encoding.zero_point, weight), x, weight, bias)
 
 
 def convolution_sums(op: ops.Convolution, x: Quantized, weight: Weight) -> Tensor:
@@ -104,7 +105,7 @@ def convolution_sums(op: ops.Convolution, x: Quantized, weight: Weight) -> Tenso
 def convolution(
     op: ops.Convolution, x: Quantized, weight: Weight, bias: Quantized | None = None
 ) -> Tensor:
-    return _rescaled(convolution_sums(op, x, weight), weight.scale * x.scale, bias).movedim(-1, 1)
+    return _rescaled(convolution_sums(op, x, weight), x, weight, bias).movedim(-1, 1)
 
 
 def _exact_dtype(terms: int, *factors: Quantized) -> torch.dtype:
@@ -115,7 +116,7 @@ def _exact_dtype(terms: int, *factors: Quantized) -> torch.dtype:
 
 def matmul(a: Quantized, b: Quantized) -> Tensor:
     dtype = _exact_dtype(a.codes.shape[-1], a, b)
-    return _rescaled(a.centred(dtype) @ b.centred(dtype), a.scale * b.scale, None)
+    return _rescaled(a.centred(dtype) @ b.centred(dtype), a, b)
 
 
 def attention(

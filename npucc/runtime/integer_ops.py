@@ -12,7 +12,7 @@ from npucc.artifact.manifest import Encoding, hands_codes_on
 from npucc.runtime.integer_kernels import run_matrix_op
 from npucc.runtime.integer_weight import IntegerWeight
 from npucc.runtime.kernels import run_kernel
-from npucc.runtime.quantized import Quantized, code_range, quantize
+from npucc.runtime.quantized import Quantized, code_range, rounded
 from npucc.runtime.torch_types import TORCH_DTYPES
 from npucc_ir import ops
 from npucc_ir.graph import Node
@@ -21,21 +21,25 @@ from npucc_ir.graph import Node
 def run_in_integers(
     op: ops.Op, operands: Sequence[Any], encodings: Sequence[Encoding | None]
 ) -> Sequence[Quantized | Tensor]:
-    """`encodings` has one for each float result."""
+    """`encodings` has one for each float result, whose codes may come as floats."""
     first, encoding = operands[0], encodings[0]
     if not isinstance(first, Quantized) or encoding is None:
         results = run_kernel(op, [_real(operand) for operand in operands])
-    elif hands_codes_on(op):
-        moved = first.rearranged(_moved(op, first.codes, operands[1:]))
-        return (moved if moved.encoding == encoding else quantize(moved.real(), encoding),)
-    elif isinstance(op, ops.Relu) and first.encoding == encoding and _is_never_negative(encoding):
-        return (first,)
     elif op.unit is ops.Unit.MATRIX:
         results = run_matrix_op(op, operands, encoding)
+    elif hands_codes_on(op):
+        moved = first.rearranged(_moved(op, first.codes, operands[1:]))
+        return (
+            moved
+            if moved.encoding is encoding or moved.encoding == encoding
+            else rounded(moved.real(), encoding),
+        )
+    elif isinstance(op, ops.Relu) and first.encoding == encoding and _is_never_negative(encoding):
+        return (first,)
     else:
         results = run_kernel(op, [_real(operand) for operand in operands])
     return [
-        t if how is None else quantize(t, how) for t, how in zip(results, encodings, strict=True)
+        t if how is None else rounded(t, how) for t, how in zip(results, encodings, strict=True)
     ]
 
 

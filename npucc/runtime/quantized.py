@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -16,19 +17,20 @@ class Quantized(NamedTuple):
     codes: Tensor
     encoding: Encoding
     row_scales: Tensor | None = None  # if the encoding is per token; the last axis has size 1
-
-    @property
-    def scale(self) -> Tensor | float:
-        return self.encoding.scale if self.row_scales is None else self.row_scales
+    known: Tensor | None = None  # `real`, if it is a constant's
 
     def centred(self, dtype: torch.dtype = torch.float64) -> Tensor:
         """The whole numbers that the scale multiplies. Sums of their products are exact in f64."""
-        zero_point = self.encoding.zero_point
-        return self.codes.to(dtype).sub_(zero_point) if zero_point else self.codes.to(dtype)
+        return self.codes.to(dtype, copy=True).sub_(number(self.encoding.zero_point, dtype))
 
     def real(self) -> Tensor:
+        if self.known is not None:
+            return self.known
         encoding = self.encoding
-        values = self.centred(torch.float32).mul_(self.scale)
+        scale = number(encoding.scale) if self.row_scales is None else self.row_scales
+        values = self.centred(torch.float32).mul_(scale)
+        if encoding.below is None and encoding.above is None:
+            return values
         lowest, highest = code_range(encoding.bits)
         if encoding.below is not None:
             values.masked_fill_(self.codes == lowest, encoding.below)
@@ -51,18 +53,32 @@ def sentinel_threshold(sentinel: float) -> float:
     return max(-9e3, sentinel) if sentinel < 0 else min(1e30, sentinel)
 
 
-def quantize(x: Tensor, encoding: Encoding) -> Quantized:
+@lru_cache(maxsize=1 << 16)
+def number(value: float, dtype: torch.dtype = torch.float32) -> Tensor:
+    """PyTorch would make a tensor of a Python number at every use, and convert it."""
+    return torch.tensor(value, dtype=dtype, device="cpu")
+
+
+def rounded(x: Tensor, encoding: Encoding) -> Quantized:
+    """The codes, still as floats: storing them converts them."""
     lowest, highest = code_range(encoding.bits)
     wide = x.double() if encoding.bits > 16 else x.float()
     row_scales = None
     if encoding.per_token:
         row_scales = wide.abs().amax(-1, keepdim=True).div_(highest).clamp_(1e-30, 1e30)
-    codes = (wide / (encoding.scale if row_scales is None else row_scales)).round_()
-    if encoding.zero_point:
-        codes.add_(encoding.zero_point)
-    codes.clamp_(lowest + (encoding.below is not None), highest - (encoding.above is not None))
+        codes = wide / row_scales
+    else:
+        codes = torch.add(number(encoding.zero_point, wide.dtype), wide, alpha=1 / encoding.scale)
+    codes.round_().clamp_(
+        lowest + (encoding.below is not None), highest - (encoding.above is not None)
+    )
     if encoding.below is not None:
         codes.masked_fill_(wide <= sentinel_threshold(encoding.below), lowest)
     if encoding.above is not None:
         codes.masked_fill_(wide >= sentinel_threshold(encoding.above), highest)
+    return Quantized(codes, encoding, row_scales)
+
+
+def quantize(x: Tensor, encoding: Encoding) -> Quantized:
+    codes, _, row_scales, _ = rounded(x, encoding)
     return Quantized(codes.to(CODE_DTYPES[encoding.bits]), encoding, row_scales)

@@ -70,8 +70,7 @@ class SharedMemory:
 
     def cache(self, name: str, shape: Shape, dtype: torch.dtype) -> Tensor:
         if (name, shape, dtype) not in self._caches:
-            with torch.inference_mode(False):  # later calls write to it, in whatever mode
-                self._caches[name, shape, dtype] = torch.zeros(shape, dtype=dtype)
+            self._caches[name, shape, dtype] = torch.zeros(shape, dtype=dtype)
         return self._caches[name, shape, dtype]
 
 
@@ -89,14 +88,12 @@ class Simulator:
         graph = file.graph
         nodes = {node.name: node for node in graph.nodes}
         values = {v.name: v for v in (*graph.inputs, *(r for n in graph.nodes for r in n.results))}
-        devices = {"host": Device(cache(self._host_operand))}
+        devices = {"host": Device(self._host_operand)}
         for name, plan in manifest.arenas.items():
             if manifest.options.quant == "none":
                 devices[name] = Npu(self._plain_operand, Arena(plan))
             else:
-                devices[name] = IntegerNpu(
-                    cache(self._npu_operand), Arena(plan), manifest.encodings
-                )
+                devices[name] = IntegerNpu(self._npu_operand, Arena(plan), manifest.encodings)
         steps = [
             Step(
                 devices[segment.device],
@@ -151,4 +148,5 @@ class Simulator:
         if index in node.op.weight_axes:
             return self._shared.weight(self._manifest.weights[key], value.shape)
         held = self._manifest.npu_constants[key]
-        return Quantized(self._shared.tensor(held.codes), held.encoding)
+        constant = Quantized(self._shared.tensor(held.codes), held.encoding)
+        return constant._replace(known=constant.real())

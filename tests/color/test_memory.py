@@ -77,4 +77,5 @@ def test_a_shared_weight_is_held_once(quant, bits):
     report = npucc.compile(
         model, (torch.randn(2, 64),), quant=quant, allocator="greedy", dry_run=True
     ).report
-    assert report.memory[0].weight_bytes == 64 * 64 * bits // 8 + 64 * 4  # with a scale a channel
+    scales, groups = 64 * 4, 64 * 2 * 12 // 8 * (bits == 4)  # a step and a zero to 32 weights
+    assert report.memory[0].weight_bytes == 64 * 64 * bits // 8 + scales + groups

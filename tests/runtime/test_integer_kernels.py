@@ -53,10 +53,8 @@ def _digits(request, monkeypatch):
 def test_linear(bits, rows, columns, outputs):
     x, weight = activations(bits, rows, columns), codes_of(8, outputs, columns)
     expected = centred(x) @ weight.long().T
-    accumulator = accumulate.Accumulator(weight[:, :, None, None])
-    assert torch.equal(
-        accumulator(x.codes[None, None], x.encoding.zero_point)[0, 0].long(), expected
-    )
+    accumulator = accumulate.Accumulator(weight)
+    assert torch.equal(accumulator(x.codes, x.encoding.zero_point).long(), expected)
     assert torch.equal(
         linear_sums(x.codes, x.encoding.zero_point, loaded(weight)), expected.float()
     )
