@@ -153,6 +153,9 @@ def compile_with(
             config.inputs,
             weights="none" if config.dry_run else "streamed",
             task=config.wanted_task,
+            shapes=config.shapes,
+            trust=config.trust,
+            requantizes=config.quant != "none",
         )
     return Artifact(*pipeline.run(Job(source, target, config, shown)))
 

@@ -35,6 +35,7 @@ class Config(Options):
         BeforeValidator(lambda v: (v,) if isinstance(v, str | os.PathLike) else v),
     ] = ()
     dry_run: bool = False
+    trust: bool = False  # a source may run code of its own
     device: Annotated[
         str, BeforeValidator(lambda v: any_case(str(v))), Field(pattern=r"^(cpu|cuda(:\d+)?)$")
     ] = "cpu"

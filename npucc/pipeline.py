@@ -45,7 +45,7 @@ def _forward(stages: Stages) -> Result:
     example = name_arguments(
         positional_names(source.model.forward, len(source.args)), source.args, source.kwargs
     )
-    variants = Variants(example, config.shapes)
+    variants = Variants(example, [source.completed(each) for each in config.shapes])
 
     programs = {name: stages.program(*variants.call(name, len(source.args))) for name in variants}
     if len(programs) > 1 and any(program.signature.state for program in programs.values()):

@@ -23,6 +23,9 @@ class Code(StrEnum):
     UNREADABLE_FILE = "E004"
     BAD_SOURCE = "E005"
     BAD_SELECTOR = "E006"
+    UNSAFE_FILE = "E007"
+    PAST_LIMIT = "E008"
+    VENDOR_FILE = "E009"
     INTERNAL = "E099"
 
     FORWARD_RAISED = "E101"
@@ -33,6 +36,8 @@ class Code(StrEnum):
     TRAINING_MODE = "W102"
     FOLD_RAISED = "W103"
     ATTRIBUTE_CHANGED = "W104"
+    BOUND_DIMENSIONS = "N101"
+    REQUANTIZED = "N102"
 
     NO_DEVICE = "E201"
     STRICT = "E202"

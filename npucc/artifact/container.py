@@ -18,6 +18,7 @@ from typing import IO, Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from npucc.artifact.foreign import refuse_vendor_file
 from npucc.artifact.generation import Generation
 from npucc.artifact.manifest import FORMAT, Manifest
 from npucc.report import Report
@@ -38,6 +39,11 @@ _PADDING_ID = 0xD935  # the extra field that Android's zipalign pads with
 
 def _folder(entry: int) -> str:
     return f"entries/{entry}/" if entry else ""
+
+
+def member_start(contents: memoryview, info: zipfile.ZipInfo) -> int:
+    lengths: tuple[int, int] = _LOCAL_HEADER.unpack_from(contents, info.header_offset)
+    return info.header_offset + _LOCAL_HEADER.size + sum(lengths)
 
 
 class ArtifactWriter:
@@ -109,6 +115,7 @@ class ArtifactFile:
 
     @staticmethod
     def open(path: Path) -> ArtifactFile:
+        refuse_vendor_file(path)
         try:
             with path.open("rb") as file:
                 return ArtifactFile(file, str(path))
@@ -123,10 +130,9 @@ class ArtifactFile:
     def member(self, name: str) -> memoryview:
         try:
             info = self._members[name]
-            lengths = _LOCAL_HEADER.unpack_from(self.contents, info.header_offset)
+            start = member_start(self.contents, info)
         except (KeyError, struct.error):
             raise self.damaged(f"its part {name} is missing") from None
-        start = info.header_offset + _LOCAL_HEADER.size + sum(lengths)
         data = self.contents[start : start + info.file_size]
         if zlib.crc32(data) != info.CRC:
             raise self.damaged(f"its part {name} fails its checksum")

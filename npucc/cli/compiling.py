@@ -71,6 +71,7 @@ def compile_command(
         Path | None, Option(metavar="DIR", help="Write the graph after each pass.")
     ] = None,
     plugin: flags.Plugins = None,
+    trust: flags.Trust = None,
     json: flags.Json = False,
 ) -> None:
     """Compile a model into an .nxq artifact, which runs on npucc's simulator."""
@@ -120,12 +121,13 @@ def explain_command(
     disable_fold: flags.DisableFold = None,
     drop_float_round_trips: flags.DropRoundTrips = None,
     plugin: flags.Plugins = None,
+    trust: flags.Trust = None,
     json: flags.Json = False,
 ) -> None:
     """Say which device each operator got, and why."""
     given = _given(locals(), "subject", "node", "every_node", "json", "entry")
     if subject.lower().endswith(".nxq") or (
-        Path(subject).is_file() and not subject.endswith(".py")
+        Path(subject).is_file() and not subject.lower().endswith((".py", ".onnx", ".pt2"))
     ):
         file = ArtifactFile.open(Path(subject))
         report = (file.entry(entry) if entry else file).report
@@ -182,4 +184,5 @@ def _exit_if_failed(report: Report) -> None:
 
 def _default_output(source: str) -> Path:
     name = Path(source).resolve().name if Path(source).is_dir() else re.split(r"[/:]", source)[-1]
+    name = re.sub(r"(?i)\.(onnx|pt2)$", "", name)
     return Path(f"{name or 'model'}.nxq")

@@ -15,7 +15,8 @@ ArtifactPath = Annotated[Path, Argument(metavar="ARTIFACT", help="An .nxq file."
 Source = Annotated[
     str,
     Argument(
-        metavar="SOURCE", help="A Hugging Face id or folder, file.py:function, or example:NAME."
+        metavar="SOURCE",
+        help="A Hugging Face id or folder, file.py:function, example:NAME, or .onnx or .pt2 file.",
     ),
 ]
 Target = Annotated[
@@ -57,6 +58,10 @@ DropRoundTrips = Annotated[
 ]
 Plugins = Annotated[
     list[str] | None, Option(help="A Python file, module or library that defines custom operators.")
+]
+Trust = Annotated[
+    bool | None,
+    Option("--trust", help="Let SOURCE run code: unrestricted pickle, or a model's remote code."),
 ]
 ConfigFile = Annotated[
     Path | None, Option(help="Options in a TOML, YAML or JSON file; flags come first.")

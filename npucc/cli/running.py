@@ -102,16 +102,19 @@ def verify_command(
         Option(min=0, help="The relative RMS error to allow (default: 0.1 if quantized)."),
     ] = None,
     plugin: flags.Plugins = None,
+    trust: flags.Trust = None,
     json: flags.Json = False,
 ) -> None:
     """Compare the simulated artifact with its source model. Exits with 1 past the tolerance."""
-    ArtifactFile.open(artifact)  # a bad file is reported before the model is loaded
+    file = ArtifactFile.open(artifact)  # a bad file is reported before the model is loaded
 
     from npucc.frontend.sources import resolve
     from npucc.verify import verify
 
     load_plugins(plugin or ())
-    model = resolve(source, inputs=inputs)  # its file may define the custom operators too
+    shapes = [{value.name: value.shape for value in file.graph.inputs}]  # for inputs to be made up
+    # Its file may define the custom operators too.
+    model = resolve(source, inputs=inputs, shapes=shapes, trust=bool(trust))
     result = verify(npucc.load(artifact), model, tolerance)
     if json:
         show_json(result)

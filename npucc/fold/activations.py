@@ -112,4 +112,18 @@ def gated_mlp(b: Rewriter, op: ops.Mul, *factors: Value) -> Replacement:
     return None
 
 
-RULES = [self_gated_activation, mish]
+@rule(ops.Sub)
+def log_softmax(b: Rewriter, op: ops.Sub, x: Value, normalizer: Value) -> Replacement:
+    """`x - log(sum(exp(x)))`, whether or not its maximum was first taken from `x`."""
+    log = made_by(normalizer, ops.Log)
+    total = made_by(log.x, ops.ReduceSum) if log else None
+    exp = made_by(total.x, ops.Exp) if total else None
+    if not (total and exp and exp.x is x and len(total.op.axes) == 1):
+        return None
+    if shift := made_by(x, ops.Sub):
+        peak = made_by(shift.operands[1], ops.ReduceMax)
+        x = shift.x if peak and peak.x is shift.x and peak.op.axes == total.op.axes else x
+    return b(ops.LogSoftmax(*total.op.axes), x)
+
+
+RULES = [log_softmax, self_gated_activation, mish]

@@ -7,7 +7,7 @@ import torch
 from npucc.fold.driver import Declined, Replacement, Rewriter, rule
 from npucc.fold.elements import Rearrangement, transposition
 from npucc.fold.masks import regrouped, with_sinks
-from npucc.fold.match import made_by
+from npucc.fold.match import affine_step, made_by, scalar
 from npucc.fold.scores import (
     additive_mask,
     before_cast_or_regrouping,
@@ -22,7 +22,25 @@ from npucc_ir.types import DType, Shape
 _MAX_STEPS = 6
 
 
-def _softmax_input(weights: Value) -> Value | None:
+def _before_zeroing(weights: Value) -> Value | None:
+    """`where(isnan(w), 0, w)` is how exporters spell SDPA's zeros for a query that sees no key."""
+    if (choice := made_by(weights, ops.Where)) is None or not weights.has_one_user:
+        return None
+    condition, fill, kept = choice.operands
+    test = made_by(condition, ops.Compare)
+    is_nan = test and test.op.relation == "ne" and list(test.operands) == [kept, kept]
+    is_private = len(kept.users) == 2 and not kept.output_slots and condition.has_one_user
+    is_zeroed = is_nan and scalar(fill) == 0 and kept.type == weights.type
+    return kept if is_zeroed and is_private else None
+
+
+def _without_gain(x: Value) -> tuple[Value, float]:
+    step = affine_step(x)
+    is_gain = step and not step.offset and step.factor > 0
+    return (step.core, step.factor) if step and is_gain else (x, 1)
+
+
+def _softmax_input(weights: Value, is_zeroed: bool) -> Value | None:
     """The logits of the softmax that gives `weights`, or gives them and some more columns."""
     chain = [weights]
     for _ in range(_MAX_STEPS):
@@ -34,14 +52,15 @@ def _softmax_input(weights: Value) -> Value | None:
     softmax = made_by(chain[-1], ops.Softmax)
     if not softmax or softmax.op.axis != softmax.x.rank - 1 or not weights.type.elements:
         return None
-    if not all(link.has_one_user for link in chain):
+    if not all(link.has_one_user for link in chain[is_zeroed:]):
         raise Declined("the attention weights are used elsewhere too")
     return softmax.x
 
 
 @rule(ops.Matmul)
 def attention(b: Rewriter, op: ops.Matmul, weights: Value, v: Value) -> Replacement:
-    if (logits := _softmax_input(weights)) is None:
+    unzeroed = _before_zeroing(weights)
+    if (logits := _softmax_input(unzeroed or weights, unzeroed is not None)) is None:
         return None
     keys, sinks = weights.shape[-1], None
     if extra := logits.shape[-1] - keys:
@@ -52,7 +71,7 @@ def attention(b: Rewriter, op: ops.Matmul, weights: Value, v: Value) -> Replacem
     result = b.root.result
     if result.shape[:-2] != weights.shape[:-2]:
         raise Declined("the values have more batch axes than the scores")
-    q, k_transposed = scores.value.producer.operands
+    (q, q_gain), (k_transposed, k_gain) = map(_without_gain, scores.value.producer.operands)
     q = b(ops.Mul(), q, scores.row_gain) if scores.row_gain else q
     stages = [scores.value.shape, *(step.shape for step in scores.masks), weights.shape]
     batch = max(stages, key=len)[:-2]
@@ -66,7 +85,8 @@ def attention(b: Rewriter, op: ops.Matmul, weights: Value, v: Value) -> Replacem
         mask = with_sinks(b, mask, keys, b.expand(sinks, (*sinks.shape[:-1], extra)))
         k, v = (_with_zero_rows(b, x, extra) for x in (k, v))
     everything = (ops.Range(0, q.shape[-2], 0, k.shape[-2]),)
-    fused = ops.Attention(scores.scale, everything, "nan", scores.softcap)
+    blind = "nan" if unzeroed is None else "zeros"
+    fused = ops.Attention(scores.scale * q_gain * k_gain, everything, blind, scores.softcap)
     attended = build_attention(b, fused, q, k, v, mask, batch + result.shape[-2:])
     return b.cast(b.reshape(attended, result.shape), result.dtype)
 

@@ -24,11 +24,16 @@ def constant_folding(b: Rewriter, op: ops.Op, *operands: Value) -> Replacement:
         return None
     types = b.root.result_types
     growth = sum(t.nbytes for t in types) - sum(x.type.nbytes for x in operands)
-    if growth > GROWTH_CAP_BYTES:
+    if growth > GROWTH_CAP_BYTES and not _dequantizes(op, *operands):
         raise Declined(f"the constant would grow by {growth / 2**20:.0f} MiB")
     if all(operand.literal is not None for operand in operands):
         return [to_literal(result) for result in run_kernel(op, list(map(evaluate, operands)))]
     return [Value(t, data=Derived(op, operands, index)) for index, t in enumerate(types)]
+
+
+def _dequantizes(op: ops.Op, *operands: Value) -> bool:
+    """A weight that is stored as integers must become a constant to be quantized as a weight."""
+    return isinstance(op, ops.Cast) and operands[0].dtype.is_integer and operands[0].literal is None
 
 
 @rule(ops.Binary, ops.Logic, ops.Where, fuses=False)

@@ -86,4 +86,13 @@ def whole_patch_conv(
     return b.reshape(rows, b.root.result.shape)
 
 
-RULES = [matmul_to_linear, conv_batch_norm, layer_bias, layer_scale]
+@rule(ops.Gather)
+def gather_to_embedding(b: Rewriter, op: ops.Gather, table: Value, ids: Value) -> Replacement:
+    """ONNX has no operator of its own for it, and PyTorch code may write `table[ids]`."""
+    is_table = table.is_constant and table.rank == 2 and table.dtype.is_float
+    if op.axis or not is_table or ids.is_constant or ids.dtype.bits < 32:
+        return None
+    return b(ops.Embedding(from_end=True), table, ids)
+
+
+RULES = [gather_to_embedding, matmul_to_linear, conv_batch_norm, layer_bias, layer_scale]

@@ -9,12 +9,15 @@ from types import FrameType
 
 from torch import nn
 
+from npucc.frontend.interpreted import Interpreted
+
 # A line in one of these libraries says less than the line that called it.
 _PLUMBING = ("torch.", "einops.", "accelerate.", "npucc.frontend.", "contextlib.")
 
 
 class CallSites:
     def __init__(self, model: nn.Module) -> None:
+        self._model = model
         self._paths = {id(module): path for path, module in model.named_modules()}
         self._boundary = sys._getframe(1)  # frames from here outwards are not the model's
 
@@ -29,6 +32,8 @@ class CallSites:
             frame = frame.f_back
 
     def locate(self, innermost_first: Iterable[tuple[FrameType, int]]) -> tuple[str, str]:
+        if isinstance(self._model, Interpreted):
+            return self._model.place
         module: str | None = None
         source = fallback = ""
         for frame, line in innermost_first:

@@ -17,6 +17,7 @@ from torch.jit._fuser import optimized_execution
 from npucc.artifact.signature import Signature, Write, name_arguments
 from npucc.frontend.aliasing import Slot
 from npucc.frontend.callsite import CallSites
+from npucc.frontend.interpreted import Interpreted
 from npucc.frontend.layouts import Layout
 from npucc.frontend.model_tensors import ModelTensors, shares_memory
 from npucc.frontend.reads import ValueReads
@@ -68,6 +69,8 @@ def capture(
         state = tensors.state(recorder.stand_in)
         signature = call.finish(positional, result, state, recorder)
         warnings += [*trace.warnings.values(), *tensors.changed_attributes()]
+    if isinstance(model, Interpreted):
+        warnings += model.notes_for(structure.named_tensors(arguments))
     trace.graph.output(call.outputs)
     inputs = [slot.first_node for slot in call.slots] + list(state)
     return Capture(trace.graph, inputs, call.outputs, signature, warnings)
@@ -162,6 +165,8 @@ def _capturing(trace: Trace) -> Iterator[None]:
 
 
 def positional_names(forward: Callable[..., Any], given: int) -> list[str]:
+    if isinstance(model := getattr(forward, "__self__", None), Interpreted):
+        return model.input_names
     try:
         parameters = list(inspect.signature(forward).parameters.values())
     except (TypeError, ValueError):

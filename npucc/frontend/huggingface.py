@@ -14,25 +14,31 @@ from npucc.frontend import checkpoint, compressed
 from npucc.frontend.empty_models import without_weights
 from npucc.frontend.made_up_inputs import InputMaker
 from npucc.frontend.sources import Loaded, Weights, can_generate
-from npucc_ir.diagnostics import Code, describe, error
+from npucc_ir.diagnostics import Code, NpuccError, describe, error
 
 
-def load(source: str, weights: Weights, task: Task | None, make_inputs: bool) -> Loaded:
+def load(
+    source: str, weights: Weights, task: Task | None, make_inputs: bool, trust: bool
+) -> Loaded:
     if Path(source).is_dir() and not (Path(source) / "config.json").is_file():
         raise error(
             Code.UNREADABLE_FILE, f"can't read {Path(source) / 'config.json'}: No such file"
         )
     with quiet():
         try:
-            config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+            config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust)
         except Exception as failure:
+            if "trust_remote_code" in str(failure):
+                raise _needs_trust(source) from None
             message = (
                 f"{source} is no folder or Hugging Face model that can be read:"
                 f" {describe(failure, 200)}"
             )
             raise error(Code.BAD_SOURCE, message) from failure
         try:
-            loaded = _load_model(source, config, weights)
+            loaded = _load_model(source, _model_class(source, config, trust), config, weights)
+        except NpuccError:
+            raise
         except Exception as failure:
             message = f"can't load the model {source}: {describe(failure, 300)}"
             help = "--dry-run needs only its config.json" if weights != "none" else ""
@@ -69,10 +75,15 @@ def load_tokenizer(source: str) -> Any:
     return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
 
 
-def _load_model(source: str, config: Any, weights: Weights) -> Loaded:
+def _needs_trust(source: str) -> NpuccError:
+    message = f"{source} is defined by Python code that comes with it, which can do anything"
+    return error(Code.UNSAFE_FILE, message, help="if you trust where it came from, pass --trust")
+
+
+def _load_model(source: str, cls: Any, config: Any, weights: Weights) -> Loaded:
     quantized = compressed.quantization_of(config)
     is_built_empty = weights == "none" or quantized is not None
-    model = (_empty(config) if is_built_empty else _with_weights(source, config)).eval()
+    model = (_empty(cls, config) if is_built_empty else _with_weights(source, cls, config)).eval()
     loaded = Loaded(model, is_from_files=True)
     if quantized is not None:
         loaded.float_modules = compressed.ignored_modules(quantized, model)
@@ -87,7 +98,15 @@ def _load_model(source: str, config: Any, weights: Weights) -> Loaded:
     return loaded
 
 
-def _model_class(config: Any) -> Any:
+def _model_class(source: str, config: Any, trust: bool) -> Any:
+    remote = [c for auto, c in getattr(config, "auto_map", {}).items() if "AutoModel" in auto]
+    wanted = [each for each in remote if each.rpartition(".")[2] in (config.architectures or ())]
+    if remote and trust:
+        from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+        return get_class_from_dynamic_module((wanted or remote)[0], source)
+    if wanted and not hasattr(transformers, wanted[0].rpartition(".")[2]):
+        raise _needs_trust(source)
     named = (getattr(transformers, name, None) for name in config.architectures or ())
     by_type = (
         mapping[type(config)]
@@ -104,18 +123,16 @@ def _model_class(config: Any) -> Any:
     return found[0] if isinstance(found, tuple) else found
 
 
-def _with_weights(source: str, config: Any) -> Any:
-    model, loading = _model_class(config).from_pretrained(
-        source, dtype="auto", output_loading_info=True
-    )
+def _with_weights(source: str, cls: Any, config: Any) -> Any:
+    model, loading = cls.from_pretrained(source, dtype="auto", output_loading_info=True)
     if missing := sorted(loading["missing_keys"]):  # Transformers would fill them with noise
         raise LookupError(f"the checkpoint lacks {len(missing)} weights, such as {missing[0]}")
     return model
 
 
-def _empty(config: Any) -> Any:
+def _empty(cls: Any, config: Any) -> Any:
     with without_weights():
-        return _model_class(config)._from_config(config)
+        return cls._from_config(config)
 
 
 def load_image_processor(source: str) -> Any:

@@ -17,7 +17,7 @@ from npucc.frontend.capture import Capture
 from npucc.frontend.layouts import Layout, map_nested
 from npucc.frontend.lower import Lowerer, Unsupported, lower
 from npucc.frontend.trace import Role, Source, bind_arguments, elements_of, guard, layout_of
-from npucc.runtime.kernels.host import encode_arguments, operator_name
+from npucc.runtime.kernels.host import encode_arguments, operator_name, require_allowed
 from npucc.runtime.torch_types import ir_dtype, to_literal
 from npucc_ir import ops
 from npucc_ir.collector import collector_paused
@@ -90,6 +90,7 @@ def _import_call(graph: Graph, node: fx.Node, args: Any, kwargs: Any) -> Any:
 def _opaque(
     b: Lowerer, node: fx.Node, operator: OpOverload, arguments: dict[str, Any], refusal: str
 ) -> list[Value]:
+    require_allowed(operator_name(operator))
     operands: list[Value] = []
 
     def operand_index(argument: Any) -> int:

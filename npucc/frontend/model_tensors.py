@@ -173,10 +173,11 @@ def _is_new_state(before: Any, now: Any) -> bool:
 
 def _role_by_content(tensor: Tensor) -> Role:
     """Integers, scalars and masks are structure. Any other float tensor may have been learned."""
-    if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.dim() == 0:
+    if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.numel() <= 1:
         return Role.STRUCTURE
     if tensor.dim() >= 2 and tensor.is_floating_point() and tensor.element_size() > 1:
-        is_mask = ((tensor == 0) | (tensor == 1) | (tensor <= -9e3)).all()
+        parts = (tensor[(0,) * (tensor.dim() - 1)], tensor)  # one row settles it for a weight
+        is_mask = all(((x == 0) | (x == 1) | (x <= -9e3)).all() for x in parts)
         return Role.STRUCTURE if is_mask else Role.WEIGHT
     return Role.WEIGHT
 

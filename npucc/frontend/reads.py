@@ -33,16 +33,16 @@ class ValueReads(TorchFunctionMode):
         if func is Tensor.__int__:  # guard the whole part only
             args = (args[0].long(),)
         if func in _NUMBERS or func is Tensor.__int__:
-            with _outside_capture():
+            with outside_capture():
                 return func(self._recorder.read(args[0]))
         if func in _ARRAYS:
-            with _outside_capture():
+            with outside_capture():
                 array = func(self._recorder.read(args[0]).clone(), *args[1:], **kwargs)
             # A write to a shared array would not reach the graph, so it must fail.
             array.flags.writeable = bool(kwargs.get("copy"))
             return array
         if func in _TEXTS:
-            with _outside_capture():
+            with outside_capture():
                 return self._text(func, *args)
         if func in _FROM_LISTS:
             args = [self._read_inside(arg) for arg in args]
@@ -51,7 +51,7 @@ class ValueReads(TorchFunctionMode):
             remedy = "register the computation as a torch.library custom op"
             raise self._recorder.refusal(f"{func.__name__} exposes a tensor's memory", remedy)
         elif func == _SET_DATA:
-            with _outside_capture():
+            with outside_capture():
                 target, new = map(self._recorder.stand_in, args)
                 return target.become(new.slot)
         return func(*args, **kwargs)
@@ -68,11 +68,11 @@ class ValueReads(TorchFunctionMode):
         """`torch.tensor([a, b])` reads a and b with the dispatcher turned off."""
         if type(argument) not in (list, tuple):
             return argument
-        with _outside_capture():
+        with outside_capture():
             return map_nested(argument, Tensor, self._recorder.read)
 
 
 @contextmanager
-def _outside_capture() -> Iterator[None]:
+def outside_capture() -> Iterator[None]:
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         yield

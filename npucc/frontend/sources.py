@@ -13,19 +13,23 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from npucc.artifact.foreign import refuse_vendor_file
 from npucc.entry_options import Task
 from npucc.examples import build_example
+from npucc.frontend import model_files
+from npucc.frontend.interpreted import Interpreted
 from npucc.plugins import import_file
 from npucc.runtime.tensor_files import read_tensors
 from npucc_ir.diagnostics import Code, NpuccError, describe, did_you_mean, error
 from npucc_ir.graph import Graph, with_ingredients
 from npucc_ir.origin import Origin
 from npucc_ir.tensors import Weight
+from npucc_ir.types import Shape
 
 # How a checkpoint is read. A "streamed" model may not be able to run in PyTorch.
 Weights = Literal["none", "streamed", "whole"]
 
-_FORMS = "a Hugging Face id or folder, file.py:function, or example:NAME"
+_FORMS = "a Hugging Face id or folder, file.py:function, example:NAME, or an .onnx or .pt2 file"
 
 
 @dataclass
@@ -38,6 +42,12 @@ class Loaded:
     # By parameter: what reads it from the checkpoint, and leaves nothing in memory afterwards.
     loaders: Mapping[str, Callable[[], Tensor]] = field(default_factory=dict)
     float_modules: Collection[str] = ()  # those that a quantized checkpoint lists as ignored
+
+    def completed(self, shapes: Mapping[str, Shape]) -> Mapping[str, Shape]:
+        """With the inputs that share a dynamic dimension with those in `shapes`."""
+        if not isinstance(self.model, Interpreted):
+            return shapes
+        return {n: s for n, s in self.model.complete_shapes(shapes).items() if s is not None}
 
     def annotate(self, graph: Graph) -> None:
         """Give a freshly imported graph the checkpoint's loaders, and its spelling of paths."""
@@ -61,10 +71,14 @@ def resolve(
     *,
     weights: Weights = "whole",
     task: Task | None = "forward",
+    shapes: Sequence[Mapping[str, Shape]] = (),
+    trust: bool = False,
+    requantizes: bool = False,
 ) -> Loaded:
     """Inputs that are given, directly or in a file, replace the source's own.
 
     Without a `task`, a Hugging Face model that can generate does so, unless inputs are given.
+    If npucc `requantizes`, a QDQ model's own rounding of activations is left out.
     """
     if inputs is not None:
         args, kwargs = _from_file(inputs)
@@ -73,8 +87,14 @@ def resolve(
     has_inputs = bool(args or kwargs)
     if isinstance(source, nn.Module):
         loaded = Loaded(source)
+    elif isinstance(source, str | os.PathLike) and model_files.is_model_file(Path(source)):
+        file = model_files.open_model_file(Path(source), trust=trust, requantizes=requantizes)
+        loaded = Loaded(file.model, is_from_files=True, loaders=file.loaders)
+        file.model.bound_to = "--shapes" if shapes else "the example"
+        if not has_inputs:
+            loaded.kwargs = model_files.example_inputs(file, shapes[0] if shapes else {})
     elif isinstance(source, str | os.PathLike):
-        loaded = _load(os.fspath(source), weights, task, make_inputs=not has_inputs)
+        loaded = _load(os.fspath(source), weights, task, trust, make_inputs=not has_inputs)
     else:
         message = f"the model must be a torch.nn.Module, and is a {type(source).__name__}"
         raise error(Code.BAD_SOURCE, message)
@@ -106,7 +126,9 @@ def can_generate(model: Any) -> bool:
     )
 
 
-def _load(source: str, weights: Weights, task: Task | None, make_inputs: bool) -> Loaded:
+def _load(
+    source: str, weights: Weights, task: Task | None, trust: bool, make_inputs: bool
+) -> Loaded:
     if source.startswith("example:"):
         return _from_factory(source, lambda: build_example(source.removeprefix("example:")))
     if match := re.fullmatch(r"(.+\.py)(?::(\w*))?", source):
@@ -118,9 +140,10 @@ def _load(source: str, weights: Weights, task: Task | None, make_inputs: bool) -
             raise error(Code.BAD_SOURCE, f"{match[1]} has no function {name}".rstrip(), help=help)
         return _from_factory(source, factory)
     if Path(source).is_file():
+        refuse_vendor_file(Path(source))
         raise error(Code.BAD_SOURCE, f"can't compile the file {source}", help=f"give {_FORMS}")
     is_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source) and not re.search(
-        r"\.(pt2?|onnx|nir|nxq)$", source
+        r"\.(pt2?|onnx|nir|nxq|mxq|mblt)$", source
     )
     if not Path(source).is_dir() and not is_hub_id:
         message = f"can't read {source}: No such file or folder"
@@ -128,7 +151,7 @@ def _load(source: str, weights: Weights, task: Task | None, make_inputs: bool) -
 
     from npucc.frontend import huggingface  # Transformers is slow to import
 
-    return huggingface.load(source, weights, task, make_inputs)
+    return huggingface.load(source, weights, task, make_inputs, trust)
 
 
 def _from_factory(source: str, factory: Callable[[], Any]) -> Loaded:
@@ -168,7 +191,8 @@ def _in_model_precision(
     model: nn.Module, args: Sequence[Tensor], kwargs: Mapping[str, Tensor]
 ) -> tuple[Sequence[Tensor], Mapping[str, Tensor]]:
     """NumPy makes float64 by default, and has no bfloat16."""
-    dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
+    typed = model.declared.values() if isinstance(model, Interpreted) else model.parameters()
+    dtype = next((each.dtype for each in typed if each.dtype.is_floating_point), torch.float32)
 
     def converted(tensor: Tensor) -> Tensor:
         is_numpy_float = tensor.dtype is torch.float64 or dtype is torch.bfloat16

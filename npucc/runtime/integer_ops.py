@@ -53,7 +53,7 @@ def _moved(op: ops.Op, codes: Tensor, indices: Sequence[Tensor]) -> Tensor:
 
 def look_up(node: Node, table: IntegerWeight, ids: Tensor) -> Tensor:
     """An embedding on the host, whose table is stored in integers."""
-    if ids.numel() and ids.min() < 0:  # as a row's index it would count from the end
+    if node.op != ops.Embedding(from_end=True) and ids.numel() and ids.min() < 0:
         raise IndexError("index out of range in self")
     rows = table.take(ids.reshape(-1).to(torch.int64)).real()
     return rows.reshape(node.result.shape).to(TORCH_DTYPES[node.result.dtype])

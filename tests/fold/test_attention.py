@@ -227,3 +227,14 @@ def test_the_masks_of_multihead_attention_become_ranges_and_padding():
     artifact = compile_exact(model, randn(2, N, 8), torch.zeros(2, N, dtype=torch.bool))
     assert attention_of(artifact).op.ranges == (Range(0, N, 0, N, True),)
     assert_matches(artifact, model, randn(2, N, 8), torch.stack([COLUMN == 3, COLUMN > 8]))
+
+
+@pytest.mark.parametrize(("fill", "fused"), [(0.0, 1), (0.5, 0)])
+def test_the_zeroing_that_exporters_add_for_blind_queries(fill, fused):
+    def attend(q, k, v, visible):
+        weights = ((q * 0.5) @ (k.mT * 0.5) + torch.where(visible, 0, -torch.inf)).softmax(-1)
+        return torch.where(weights.isnan(), fill, weights) @ v
+
+    visible = torch.tensor([[True, False, True], [False] * 3])[:, None, None]
+    counts = check(attend, *torch.randn(3, 2, 2, 3, 4), visible)
+    assert (counts["attention"], counts["mul"]) == (fused, 2 - 2 * fused)

@@ -141,3 +141,17 @@ def test_a_convolution_that_others_use_keeps_its_batch_norm():
         lambda m, x: m.norm(y := m.conv(x)) + y, conv=nn.Conv2d(4, 6, 1), norm=trained_norm()
     )
     assert check(model, randn(1, 4, 3, 3)) == {"conv": 1, "batch_norm": 1, "add": 1}
+
+
+@pytest.mark.parametrize(("axis", "fused"), [(1, 1), ((0, 1), 0)])
+def test_log_softmax_by_hand(axis, fused):
+    def by_hand(x):
+        shifted = x - x.amax(1, keepdim=True)
+        return shifted - shifted.exp().sum(axis, keepdim=True).log()
+
+    assert check(by_hand, torch.randn(3, 5))["log_softmax"] == fused
+
+
+def test_indexing_a_table_is_an_embedding_that_counts_from_the_end():
+    model = Net(lambda net, ids: net.table[ids], table=nn.Parameter(torch.randn(7, 4)))
+    assert check(model, torch.tensor([[0, -1, 6, -7]])) == {"embedding": 1}

@@ -135,6 +135,7 @@ class GatherElements(Move):
 
 
 class Embedding(Move):
+    from_end: bool = False  # a negative id counts from the end, and is no error
     arity = range(2, 3)
 
     def infer(self, operands: Types) -> TensorType:

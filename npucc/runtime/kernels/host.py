@@ -12,9 +12,11 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
+from npucc.runtime.kernels.allowed import why_not_allowed
 from npucc.runtime.kernels.registry import kernel
 from npucc.runtime.torch_types import TORCH_DTYPES, type_of
 from npucc_ir import ops
+from npucc_ir.diagnostics import Code, error
 
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 
@@ -42,6 +44,7 @@ def opaque(op: ops.Opaque, *operands: Tensor) -> Sequence[Tensor]:
     operator = find_operator(op.target)
     if operator is None:
         raise LookupError(f"no operator {op.target} is registered")
+    require_allowed(op.target)
     returned = call_functionally(operator, decode_arguments(op, operands))
     results = [leaf for leaf in tree_leaves(returned) if isinstance(leaf, Tensor)]
     for index in op.unread:
@@ -83,6 +86,14 @@ def find_operator(target: str) -> OpOverload | None:
     packet = getattr(getattr(torch.ops, namespace, None), name, None)
     operator = getattr(packet, overload, None)
     return operator if isinstance(operator, OpOverload) else None
+
+
+def require_allowed(target: str) -> None:
+    operator = find_operator(target)
+    if operator is not None and (reason := why_not_allowed(operator)):
+        message = f"an artifact may not call {target.removesuffix('.default')}: {reason}"
+        help = "do that work outside the model, or in a torch.library custom operator"
+        raise error(Code.UNSAFE_FILE, message, help=help)
 
 
 def has_host_kernel(target: str) -> bool:

@@ -57,7 +57,7 @@ def gather_elements(op: ops.GatherElements, x: Tensor, index: Tensor) -> Tensor:
 
 @kernel(ops.Embedding)
 def embedding(op: ops.Embedding, table: Tensor, ids: Tensor) -> Tensor:
-    return F.embedding(ids, table)
+    return table[ids.long()] if op.from_end else F.embedding(ids, table)
 
 
 @kernel(ops.ScatterNd)

@@ -40,7 +40,13 @@ def softmax(op: ops.Softmax, x: Tensor) -> Tensor:
 
 @kernel(ops.LogSoftmax)
 def log_softmax(op: ops.LogSoftmax, x: Tensor) -> Tensor:
-    return x.log_softmax(op.axis)
+    """The sum leaves out the peak's own 1, which would round a near-certainty's share to 0."""
+    if not x.numel():
+        return x
+    peak, at = x.max(op.axis, keepdim=True)
+    shifted = widened(x) - peak
+    others = shifted.exp().scatter_add_(op.axis, at, shifted.new_full(at.shape, -1))
+    return shifted.sub_(others.sum(op.axis, keepdim=True).log1p_()).to(x.dtype)
 
 
 def _affine(x: Tensor, parameters: Sequence[Tensor]) -> tuple[Tensor | None, Tensor | None]:

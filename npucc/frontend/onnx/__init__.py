@@ -1,0 +1,1 @@
+"""ONNX models, run as torch calls. Needs the extra `onnx`."""

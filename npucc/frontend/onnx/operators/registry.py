@@ -1,0 +1,131 @@
+"""The table of operators, and what their definitions share.
+
+A definition takes a node's inputs by position and its attributes by name, with the standard's
+defaults filled in. It may also ask for `opset`, the operator's version, and `outputs`, how many are
+wanted. A node that sets an attribute which the definition doesn't name is refused, so none is ever
+ignored. Several outputs are a tuple, and a sequence is a list.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from npucc.frontend.onnx.tensors import DTYPES
+from npucc.frontend.reads import outside_capture
+from npucc.frontend.stand_in import StandIn
+
+F = TypeVar("F", bound=Callable[..., Any])
+V = TypeVar("V")
+# Many arguments were attributes in early opsets, and are inputs in later ones.
+Ints = Tensor | Sequence[int]
+Number = Tensor | float
+
+SMALL = 1024  # elements of a constant that is computed with at once
+WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # torch can do little but move these
+
+
+class Refused(Exception):
+    """Its text says why a node can't be imported."""
+
+
+class Subgraph(NamedTuple):
+    run: Callable[..., list[Any]]
+    outputs: int
+
+
+@dataclass(frozen=True)
+class Operator:
+    function: Callable[..., Any]
+    parameters: frozenset[str]
+    is_recorded: bool
+    takes_unsigned: bool
+
+    def check(
+        self,
+        attributes: Mapping[str, ir.Attr],
+        defaults: Mapping[str, ir.Attr],
+        inputs: Sequence[Any],
+    ) -> None:
+        for name, attribute in attributes.items():
+            is_default = name in defaults and attribute.value == defaults[name].value
+            if name not in self.parameters and not is_default:
+                raise Refused(f"its attribute {name} is not supported")
+        for each in () if self.takes_unsigned else inputs:
+            if isinstance(each, Tensor) and each.dtype in WIDE_UNSIGNED:
+                raise Refused(f"it is not supported for {each.dtype}")
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def defines(names: str, *, recorded: bool = False, unsigned: bool = False) -> Callable[[F], F]:
+    """If `recorded`, it is never computed ahead: its result may be large, or it runs subgraphs."""
+
+    def register(function: F) -> F:
+        parameters = frozenset(inspect.signature(function).parameters)
+        for name in names.split():
+            OPERATORS[name] = Operator(function, parameters, recorded, unsigned)
+        return function
+
+    return register
+
+
+def is_known(given: Any) -> bool:
+    """Whether it is a tensor whose value can be read without a guard."""
+    return isinstance(given, Tensor) and not isinstance(given, StandIn)
+
+
+def numbers(given: Tensor | Sequence[Any] | float | None) -> list[Any]:
+    """Reading a value that depends on the model's inputs guards it."""
+    if isinstance(given, StandIn):
+        return list(given.reshape(-1).tolist())
+    if isinstance(given, Tensor):
+        with outside_capture():
+            return given.reshape(-1).tolist()
+    return [] if given is None else list(given) if isinstance(given, Sequence) else [given]
+
+
+def number(given: Number) -> Any:
+    (only,) = numbers(given)
+    return only
+
+
+def constant(values: Any, dtype: torch.dtype) -> Tensor:
+    with outside_capture():
+        return torch.tensor(values, dtype=dtype)
+
+
+def dtype_of(code: int) -> torch.dtype:
+    if ir.DataType(code) not in DTYPES:
+        raise Refused(f"the type {ir.DataType(code).name} is not supported")
+    return DTYPES[ir.DataType(code)]
+
+
+def one_of(choices: Mapping[Any, V], given: Any, attribute: str) -> V:
+    if given not in choices:
+        raise Refused(f"its {attribute} {given} is not supported")
+    return choices[given]
+
+
+def axis_in(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ValueError(f"there is no axis {axis} in a tensor of rank {rank}")
+    return axis % rank
+
+
+def along(vector: Tensor, axis: int, rank: int) -> Tensor:
+    """A vector shaped to broadcast along an axis."""
+    return vector.reshape(-1, *[1] * (rank - 1 - axis_in(axis, rank)))
+
+
+def padded(x: Tensor, before: Sequence[int], after: Sequence[int], value: float = 0) -> Tensor:
+    """The amounts are those of the last axes."""
+    amounts = [n for pair in reversed(list(zip(before, after, strict=True))) for n in pair]
+    return torch.constant_pad_nd(x, amounts, value) if any(amounts) else x

@@ -1,0 +1,246 @@
+"""Convolution, pooling and grid sampling. ONNX may pad each side differently; torch can't."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from npucc.frontend.onnx.operators.registry import Refused, along, defines, one_of, padded
+
+Sizes = Sequence[int]
+
+_SAME = {"SAME_UPPER": 0, "SAME_LOWER": 1}  # what goes before, of an odd amount's last element
+
+
+class _Axis(NamedTuple):
+    size: int
+    kernel: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+    ceil_mode: bool = False
+
+    @property
+    def span(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def windows(self) -> int:
+        room = self.size + self.before + self.after - self.span
+        count = (room + (self.stride - 1) * self.ceil_mode) // self.stride + 1
+        return count - (self.ceil_mode and (count - 1) * self.stride >= self.size + self.before)
+
+    @property
+    def reach(self) -> int:
+        """How far the last window goes past the input."""
+        return max((self.windows - 1) * self.stride + self.span - self.before - self.size, 0)
+
+
+def _axes(
+    x: Tensor,
+    kernel: Sizes,
+    strides: Sizes,
+    dilations: Sizes,
+    pads: Sizes,
+    auto_pad: str,
+    ceil_mode: int = 0,
+) -> list[_Axis]:
+    rank = len(kernel)
+    if not 1 <= rank <= 3:
+        raise Refused(f"it has {rank} spatial axes")
+    pads = pads if pads and auto_pad == "NOTSET" else [0] * 2 * rank
+    columns = (x.shape[2:], kernel, strides or [1] * rank, dilations or [1] * rank)
+    axes = [_Axis(*row) for row in zip(*columns, pads[:rank], pads[rank:], strict=True)]
+    if auto_pad in ("NOTSET", "VALID"):
+        return [axis._replace(ceil_mode=bool(ceil_mode)) for axis in axes]
+    for n, axis in enumerate(axes):
+        total = max((axis.size - 1) // axis.stride * axis.stride + axis.span - axis.size, 0)
+        before = (total + one_of(_SAME, auto_pad, "auto_pad")) // 2
+        axes[n] = axis._replace(before=before, after=total - before)
+    return axes
+
+
+@defines("Conv")
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str,
+    group: int,
+    kernel_shape: Sizes = (),  # the weight has it too
+    strides: Sizes = (),
+    dilations: Sizes = (),
+    pads: Sizes = (),
+) -> Tensor:
+    axes = _axes(x, weight.shape[2:], strides, dilations, pads, auto_pad)
+    _, _, strides, dilations, before, after, _ = zip(*axes, strict=True)
+    zeros = (0,) * len(axes)
+    if before != after:
+        x, before = padded(x, before, after), zeros
+    return torch.convolution(x, weight, bias, strides, before, dilations, False, zeros, group)
+
+
+@defines("ConvTranspose", recorded=True)
+def conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str,
+    group: int,
+    kernel_shape: Sizes = (),
+    strides: Sizes = (),
+    dilations: Sizes = (),
+    pads: Sizes = (),
+    output_padding: Sizes = (),
+    output_shape: Sizes = (),
+) -> Tensor:
+    axes = _axes(x, weight.shape[2:], strides, dilations, pads, "NOTSET")
+    zeros = (0,) * len(axes)
+    extras = output_padding or zeros
+    if not output_shape and auto_pad in _SAME:
+        output_shape = [axis.size * axis.stride for axis in axes]
+    for n, wanted in enumerate(output_shape[-len(axes) :]):
+        total = (axes[n].size - 1) * axes[n].stride + axes[n].span + extras[n] - wanted
+        before = max((total + (auto_pad != "SAME_UPPER")) // 2, 0)
+        axes[n] = axes[n]._replace(before=before, after=total - before)
+    _, _, strides, dilations, cut_before, cut_after, _ = zip(*axes, strict=True)
+    if cut_before == cut_after and all(e < s for e, s in zip(extras, strides, strict=True)):
+        return torch.convolution(
+            x, weight, bias, strides, cut_before, dilations, True, extras, group
+        )
+    whole = torch.convolution(x, weight, None, strides, zeros, dilations, True, zeros, group)
+    grown = [extra - cut for extra, cut in zip(extras, cut_after, strict=True)]
+    y = padded(whole, [-cut for cut in cut_before], grown)
+    return y if bias is None else y + along(bias, 1, y.dim())
+
+
+def _pooled_by_torch(kind: str, x: Tensor, axes: list[_Axis], **options: object) -> Tensor | None:
+    """Uneven padding that takes no part is even padding, with some windows dropped."""
+    for ceil_mode in (False, True):
+        even = [found for axis in axes if (found := _evenly_padded(axis, ceil_mode))]
+        if len(even) == len(axes):
+            _, kernel, strides, _, pads, _, _ = zip(*even, strict=True)
+            pool = getattr(functional, f"{kind}_pool{len(axes)}d")
+            y: Tensor = pool(x, kernel, strides, pads, ceil_mode=ceil_mode, **options)
+            for n, (axis, own) in enumerate(zip(axes, even, strict=True), 2):
+                y = y.narrow(n, (own.before - axis.before) // axis.stride, axis.windows)
+            return y
+    return None
+
+
+def _evenly_padded(axis: _Axis, ceil_mode: bool) -> _Axis | None:
+    for skipped, amount in enumerate(range(axis.before, axis.kernel // 2 + 1, axis.stride)):
+        even = axis._replace(before=amount, after=amount, ceil_mode=ceil_mode)
+        if even.windows >= skipped + axis.windows:
+            return even
+    return None
+
+
+@defines("MaxPool")
+def max_pool(
+    x: Tensor,
+    *,
+    auto_pad: str,
+    kernel_shape: Sizes,
+    strides: Sizes = (),
+    dilations: Sizes = (),
+    pads: Sizes = (),
+    ceil_mode: int = 0,
+    storage_order: int = 0,  # of the indices, which are refused
+) -> Tensor:
+    axes = _axes(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    _, kernel, strides, dilations, before, _, _ = zip(*axes, strict=True)
+    real = x if x.is_floating_point() else x.float()
+    y = _pooled_by_torch("max", real, axes, dilation=dilations)
+    if y is None:
+        real = padded(real, before, [axis.reach for axis in axes], -math.inf)
+        y = getattr(functional, f"max_pool{len(axes)}d")(real, kernel, strides, 0, dilations)
+    return y.to(x.dtype)
+
+
+def _window_sums(x: Tensor, axes: list[_Axis], padding: float = 0) -> Tensor:
+    _, kernel, strides, dilations, before, after, _ = zip(*axes, strict=True)
+    zeros = (0,) * len(axes)
+    x = padded(x, before, after, padding)
+    x = padded(x, zeros, [max(axis.reach - axis.after, 0) for axis in axes])
+    ones = x.new_ones(x.shape[1], 1, *kernel)
+    return torch.convolution(x, ones, None, strides, zeros, dilations, False, zeros, x.shape[1])
+
+
+@defines("AveragePool")
+def average_pool(
+    x: Tensor,
+    *,
+    auto_pad: str,
+    kernel_shape: Sizes,
+    count_include_pad: int,
+    strides: Sizes = (),
+    dilations: Sizes = (),
+    pads: Sizes = (),
+    ceil_mode: int = 0,
+) -> Tensor:
+    axes = _axes(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    if all(axis.dilation == 1 and axis.kernel <= axis.size for axis in axes):
+        if not count_include_pad:
+            y = _pooled_by_torch("avg", x, axes, count_include_pad=False)
+            if y is not None:
+                return y
+        elif all(axis.before == axis.after <= axis.kernel // 2 for axis in axes):
+            _, kernel, strides, _, before, _, rounds_up = zip(*axes, strict=True)
+            pool = getattr(functional, f"avg_pool{len(axes)}d")
+            return pool(x, kernel, strides, before, rounds_up[0])  # type: ignore[no-any-return]
+    if count_include_pad and any(axis.dilation > 1 and axis.reach > axis.after for axis in axes):
+        raise Refused("runtimes disagree on the size of a dilated window that ceil_mode adds")
+    counts = _window_sums(x.new_ones(1, 1, *x.shape[2:]), axes, count_include_pad)
+    return _window_sums(x, axes) / counts
+
+
+@defines("LpPool")
+def lp_pool(
+    x: Tensor,
+    *,
+    auto_pad: str,
+    kernel_shape: Sizes,
+    p: int,
+    strides: Sizes = (),
+    dilations: Sizes = (),
+    pads: Sizes = (),
+    ceil_mode: int = 0,
+) -> Tensor:
+    axes = _axes(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    return _window_sums(x.abs().pow(p), axes).pow(1 / p)
+
+
+@defines("GlobalAveragePool")
+def global_average_pool(x: Tensor) -> Tensor:
+    return x.mean(list(range(2, x.dim())), keepdim=True) if x.dim() > 2 else x
+
+
+@defines("GlobalMaxPool")
+def global_max_pool(x: Tensor) -> Tensor:
+    return x.amax(list(range(2, x.dim())), keepdim=True) if x.dim() > 2 else x
+
+
+@defines("GlobalLpPool")
+def global_lp_pool(x: Tensor, *, p: int) -> Tensor:
+    return x.abs().pow(p).sum(list(range(2, x.dim())), keepdim=True).pow(1 / p)
+
+
+@defines("GridSample")
+def grid_sample(
+    x: Tensor, grid: Tensor, *, align_corners: int, mode: str, padding_mode: str
+) -> Tensor:
+    mode = {"linear": "bilinear", "cubic": "bicubic"}.get(mode, mode)
+    if x.dim() not in (4, 5) or (mode == "bicubic" and x.dim() == 5):
+        raise Refused(f"its mode {mode} is not supported for {x.dim() - 2} spatial axes")
+    if not x.is_floating_point():
+        raise Refused(f"it is not supported for {x.dtype}")
+    return functional.grid_sample(x, grid.to(x.dtype), mode, padding_mode, bool(align_corners))

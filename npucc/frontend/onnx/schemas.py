@@ -1,0 +1,89 @@
+"""What the ONNX standard says of a node: its defaults, and its definition as a function."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+from onnx.defs import OpSchema
+
+from npucc.frontend.onnx.operators.registry import Refused
+from npucc.frontend.onnx.tensors import ONNX_DTYPES
+
+# An operator is taken in the versions that these opsets have. Any other may mean something else.
+OLDEST_OPSET, NEWEST_OPSET = 9, 29
+
+
+@cache
+def schema_of(domain: str, op_type: str, opset: int | None) -> OpSchema:
+    if domain:
+        raise Refused("it is not a standard ONNX operator")
+    if opset is None or not 0 < opset <= onnx.defs.onnx_opset_version():
+        raise Refused(f"the installed onnx package doesn't know opset {opset}")
+    if not onnx.defs.has(op_type, opset):
+        raise Refused(f"opset {opset} has no such operator")
+    schema = onnx.defs.get_schema(op_type, opset)
+    if schema.since_version > NEWEST_OPSET:
+        raise Refused(f"it changed after opset {NEWEST_OPSET}, the newest that npucc knows")
+    if schema.since_version < onnx.defs.get_schema(op_type, max(opset, OLDEST_OPSET)).since_version:
+        raise Refused(f"it changed before opset {OLDEST_OPSET}, the oldest that npucc knows")
+    return schema
+
+
+@cache
+def defaults(schema: OpSchema) -> dict[str, ir.Attr]:
+    given = (each.default_value for each in schema.attributes.values())
+    return {proto.name: ir.serde.deserialize_attribute(proto) for proto in given if proto.name}
+
+
+def is_function(schema: OpSchema) -> bool:
+    return bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
+
+
+def as_function(
+    schema: Any, opset: int, node: ir.Node, attributes: Mapping[str, ir.Attr], inputs: Sequence[Any]
+) -> ir.Function:
+    """The standard's own definition of the operator in simpler ones."""
+
+    def nearest(versions: Sequence[int]) -> int:
+        return max((each for each in versions if each <= opset), default=min(versions))
+
+    if schema.has_context_dependent_function:
+        call = onnx.helper.make_node(
+            node.op_type,
+            ["" if each is None else f"in{n}" for n, each in enumerate(inputs)],
+            [f"out{n}" if each.name else "" for n, each in enumerate(node.outputs)],
+        )
+        for name, attribute in attributes.items():
+            call.attribute.append(ir.serde.serialize_attribute(attribute))
+            call.attribute[-1].name = name
+        data = schema.get_context_dependent_function_with_opset_version(
+            nearest(schema.context_dependent_function_opset_versions),
+            call.SerializeToString(),
+            [_type_proto(each).SerializeToString() for each in inputs],
+        )
+    else:
+        data = schema.get_function_with_opset_version(nearest(schema.function_opset_versions))
+    if not data:
+        raise Refused("ONNX gives no definition for these operands")
+    proto = onnx.FunctionProto.FromString(data)
+    defined = {*proto.input, *(name for each in proto.node for name in each.output)}
+    proto.input.extend(name for name in proto.output if name not in defined)  # so they are absent
+    return ir.serde.deserialize_function(proto)
+
+
+def _type_proto(given: Any) -> onnx.TypeProto:
+    if given is None:
+        return onnx.TypeProto()
+    if isinstance(given, list):
+        return onnx.helper.make_sequence_type_proto(_type_proto(given[0] if given else None))
+    return onnx.helper.make_tensor_type_proto(int(ONNX_DTYPES[given.dtype]), list(given.shape))
+
+
+def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
+    for attribute in node.attributes.values():
+        if attribute.type is ir.AttributeType.GRAPH and not attribute.is_ref():
+            yield attribute.as_graph()
