@@ -104,9 +104,11 @@ class Activations:
         """New inputs reach further than the samples did, the more so the fewer those were."""
         if bits == 16:
             # Where a few values are thousands of times the rest, the rest need every code.
+            # So may a result's small channels, which nothing after it averages.
             span = self._spans[value][bits]
             affordable = _SPARE_RANGE * span.typical / (span.high - span.low or 1)
-            return max(1.02, min(affordable, 4 if self._samples < 8 else 2))
+            few, many = (2, 1.25) if any(v.output_slots for v in self._members[value]) else (4, 2)
+            return max(1.02, min(affordable, few if self._samples < 8 else many))
         channels = value.shape[1 if value.rank > 3 else -1] if value.rank else 1
         rows = self._samples * value.type.elements / max(channels, 1)
         return 1 + min(4 / math.sqrt(max(rows, 1)), 0.5)

@@ -20,6 +20,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from npucc.runtime.heap import trim_if_grown
 from npucc_ir.diagnostics import Code, error
 
 T = TypeVar("T")
@@ -41,13 +42,19 @@ class Resources:
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         """In order, and few at a time. Inside a task, it runs the tasks itself."""
+
+        def task(item: T) -> R:
+            result = function(item)
+            trim_if_grown()
+            return result
+
         items = list(items)
         if len(items) == 1 or self._workers == 1 or threading.current_thread() is not self._owner:
-            yield from map(function, items)
+            yield from map(task, items)
             return
         running: deque[Future[R]] = deque()
         for item in items:
-            running.append(self._pool.submit(function, item))
+            running.append(self._pool.submit(task, item))
             if len(running) > self._workers:
                 yield running.popleft().result()
         while running:

@@ -14,8 +14,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from npucc.runtime.heap import trim_if_grown
+from npucc.runtime.integer_weight import row_blocks
+
 Geometry = tuple[list[int], list[int], list[int], int]  # stride, padding, dilation and groups
 
+_WEIGHTS_AT_ONCE = 1 << 18
 _FLOAT32_WHOLE = 1 << 24  # oneDNN returns float32, which holds every whole number up to this
 
 
@@ -40,9 +44,14 @@ class Accumulator:
                     upper.to(torch.int8) if fits else upper, stride, dilation, groups
                 )
         rows = weight.flatten(1)
-        totals = rows.sum(1, dtype=torch.int32)
+        totals, positive = torch.empty(2, len(rows), dtype=torch.int32)
+        for block in row_blocks(len(rows), rows.shape[1], _WEIGHTS_AT_ONCE):
+            wide = rows[block].int()
+            totals[block], positive[block] = (
+                wide.sum(1, dtype=torch.int32),
+                wide.relu_().sum(1, dtype=torch.int32),
+            )
         self._totals = {torch.float32: totals.float(), torch.float64: totals.double()}
-        positive = rows.clamp(min=0).sum(1, dtype=torch.int32)
         reach = int(torch.maximum(positive, positive - totals).max())
         exact_bits = (_FLOAT32_WHOLE // max(reach, 1) + 1).bit_length() - 1
         self._fits_float32 = exact_bits >= 8
@@ -80,6 +89,7 @@ class Accumulator:
         )
         if not self._weight.is_mkldnn:
             self._weight = _packed(self._weight, self._geometry, picture)
+            trim_if_grown()
         sums = _convolve(picture, self._weight, self._unit, self._geometry).contiguous(
             memory_format=torch.channels_last
         )

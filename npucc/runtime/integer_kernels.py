@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -31,8 +31,9 @@ class LoadedWeight:
     def __init__(self, weight: IntegerWeight, shape: Shape) -> None:
         self.weight = weight
         self.shape = shape
-        self.filters = cache(self._filters)
-        self.expert = cache(self._expert)
+        # Caching its own methods would make cycles, which keep a large weight until collected.
+        self.filters = cache(partial(_filters, weight, shape))
+        self.expert = cache(partial(_expert, weight, shape))
         self.scales_times = cache(weight.scales.mul)
 
     @cached_property
@@ -42,17 +43,18 @@ class LoadedWeight:
             for rows in row_blocks(len(self.weight.codes), self.weight.columns, _WEIGHTS_AT_ONCE)
         ]
 
-    def _filters(self, op: ops.Convolution) -> Accumulator:
-        planar = (1,) * (2 - len(op.stride))
-        filters = self.weight.integers().reshape(*self.shape[:2], *planar, *self.shape[2:])
-        return Accumulator(filters, planar + op.stride, planar + op.dilation, op.groups)
-
-    def _expert(self, number: int) -> LoadedWeight:
-        rows = slice(number * self.shape[1], (number + 1) * self.shape[1])
-        return LoadedWeight(self.weight.take(rows), self.shape[1:])
-
     def centred(self) -> Tensor:
         return self.weight.integers().double().reshape(self.shape)
+
+
+def _filters(weight: IntegerWeight, shape: Shape, op: ops.Convolution) -> Accumulator:
+    planar = (1,) * (2 - len(op.stride))
+    filters = weight.integers().reshape(*shape[:2], *planar, *shape[2:])
+    return Accumulator(filters, planar + op.stride, planar + op.dilation, op.groups)
+
+
+def _expert(weight: IntegerWeight, shape: Shape, number: int) -> LoadedWeight:
+    return LoadedWeight(weight.take(slice(number * shape[1], (number + 1) * shape[1])), shape[1:])
 
 
 Weight = LoadedWeight | Quantized  # an activation may stand in a weight's place
