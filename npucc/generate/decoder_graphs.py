@@ -64,16 +64,21 @@ def _with_length(name: str, tensor: Tensor, length: int) -> Tensor:
 def _logits(model: Any, /, input_ids: Tensor, position_ids: Tensor, **images: Tensor) -> Tensor:
     """Image features arrive merged: a row for every token, and whether it is an image's."""
     mask = torch.ones(input_ids.shape, dtype=torch.int64)
-    tokens: dict[str, Tensor] = {"input_ids": input_ids}
-    if images:
-        words = model.get_input_embeddings()(input_ids)
-        tokens = {"inputs_embeds": torch.where(images["is_image"], images["image_embeds"], words)}
+
+    def merge(decoder: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        merged = torch.where(images["is_image"], images["image_embeds"], kwargs["inputs_embeds"])
+        return args, kwargs | {"inputs_embeds": merged}
+
     with ExitStack() as hooks:
+        if images:
+            hooks.enter_context(
+                model.get_decoder().register_forward_pre_hook(merge, with_kwargs=True)
+            )
         for number in range(len(images) - 2):
             add = partial(_add_features, images[f"layer_features_{number}"])
             hooks.enter_context(model.get_decoder().layers[number].register_forward_hook(add))
         logits: Tensor = model(
-            **tokens,
+            input_ids=input_ids,
             position_ids=position_ids,
             attention_mask=mask,
             use_cache=False,

@@ -94,6 +94,14 @@ def test_images_at_any_place(kind):
         assert_same_steps(model, artifact, moved(inputs, *layout))
 
 
+@pytest.mark.parametrize("kind", WITH_TOWERS)
+def test_a_marker_without_an_image_is_embedded_as_the_model_does_it(kind):
+    model, _, artifact = compiled(kind)
+    assert_same_steps(
+        model, artifact, builders.text_inputs(torch.tensor([[5, PLACEHOLDER, 97, 6]]))
+    )
+
+
 def as_batch(rows):
     length = max(row["input_ids"].shape[1] for row in rows)
 
