@@ -55,6 +55,7 @@ class Code(StrEnum):
     WRITE_FAILED = "E402"
     MISSING_CUSTOM_OPS = "E403"
     DRY_RUN = "E404"
+    NOT_EXPORTABLE = "E405"
 
     BAD_INPUT = "E501"
     GUARD_FAILED = "E502"

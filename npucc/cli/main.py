@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from npucc.cli import compiling, describing, running
+from npucc.cli import compiling, describing, exporting, running
 from npucc.cli.output import show_diagnostics
 from npucc_ir.diagnostics import Code, NpuccError, describe, diagnostic
 
@@ -20,6 +20,7 @@ app.command("explain-coloring")(compiling.explain_command)
 app.command("run")(running.run_command)
 app.command("verify")(running.verify_command)
 app.command("inspect")(describing.inspect_command)
+app.command("export")(exporting.export_command)
 app.command("targets")(describing.targets_command)
 
 

@@ -121,6 +121,12 @@ class Simulator:
             self._state = [outputs[write.output] for write in signature.state]
         return finish_call(signature, arguments, inputs, outputs)
 
+    def operand(self, node: Node, index: int, *, on_npu: bool) -> Any:
+        """A constant operand, as the node's device holds it."""
+        if on_npu and self._manifest.options.quant != "none":
+            return self._npu_operand(node, index)
+        return self._host_operand(node, index)
+
     def _load_constant(self, value: Value) -> Tensor:
         if value.literal is not None:
             return evaluate(value)

@@ -1,0 +1,1 @@
+"""Writes the NPU segments of an artifact as ONNX models. Needs the extra `onnx`."""

@@ -1,0 +1,160 @@
+"""Writes a model for each NPU segment of each entry point, and a manifest of how they connect."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict
+
+from npucc.artifact.container import ArtifactFile, replacing
+from npucc.artifact.manifest import Encoding, Manifest
+from npucc.export.operators import SPELLINGS
+from npucc.export.segment import SegmentWriter, boundary, caches, updated
+from npucc.export.writer import OPSET, Writer
+from npucc.runtime.entry_points import EntryPoints
+from npucc.runtime.simulator import Simulator
+from npucc_ir.diagnostics import Code, Place, count, error
+from npucc_ir.graph import Node, Value
+
+MANIFEST = "manifest.json"
+INLINE_BYTES = 1 << 30  # protobuf can't hold 2 GiB, so larger constants go into a file beside it
+
+
+class TensorInfo(BaseModel):
+    name: str
+    dtype: str  # in the source model. A segment takes and gives 16-bit floats as float32
+    shape: tuple[int, ...]
+    encoding: Encoding | None
+
+
+class NodeInfo(BaseModel):
+    name: str
+    op: str
+    module: str
+    source: str
+
+
+class CacheInfo(BaseModel):
+    """It starts as zeros. Each call's `output` is the next one's `input`, in any entry point."""
+
+    input: str
+    output: str
+    shape: tuple[int, ...]
+
+
+class Step(BaseModel):
+    device: str
+    file: str | None  # the host's steps are the application's to run
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+    caches: list[CacheInfo]
+    nodes: list[NodeInfo]
+
+
+class EntryPoint(BaseModel):
+    name: str
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+    state: dict[str, str]  # for an input that is a buffer: the output that it is at the next call
+    steps: list[Step]
+
+
+class Exported(BaseModel):
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
+    target: str
+    opset: int = OPSET
+    quantized: bool
+    entry_points: list[EntryPoint]
+
+
+def export_onnx(file: ArtifactFile, folder: Path, *, linear_as_matmul: bool = False) -> Exported:
+    """The manifest is written last, so a folder that has one is whole."""
+    views = {name: file.entry(name) for name in file.entry_names}
+    on_npu = (
+        n for v in views.values() for on, nodes in _segments(v) if on != "host" for n in nodes
+    )
+    if places := [Place.of(node) for node in on_npu if type(node.op) not in SPELLINGS]:
+        message = f"{count(len(places), 'operator')} on the NPU can't be written in ONNX"
+        raise error(Code.NOT_EXPORTABLE, message, places=places, help="pin them to the host")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / MANIFEST).unlink(missing_ok=True)
+    except OSError as failure:
+        raise error(Code.WRITE_FAILED, f"can't write {folder}: {failure.strerror}") from None
+    simulators, entries, written = EntryPoints(file), [], 0
+    for name, view in views.items():
+        steps = []
+        for device, nodes in _segments(view):
+            path = None if device == "host" else folder / f"segment_{written}.onnx"
+            if path is not None:
+                _write(path, nodes, simulators[name], view.manifest, linear_as_matmul)
+                written += 1
+            steps.append(_step(device, path, nodes, view.manifest))
+        entries.append(_entry_point(name, view, steps))
+    is_quantized = file.manifest.options.quant != "none"
+    exported = Exported(target=file.report.target, quantized=is_quantized, entry_points=entries)
+    with replacing(folder / MANIFEST) as manifest:
+        manifest.write(exported.model_dump_json(indent=1).encode())
+    return exported
+
+
+def _segments(file: ArtifactFile) -> list[tuple[str, list[Node]]]:
+    nodes = {node.name: node for node in file.graph.nodes}
+    return [(s.device, [nodes[name] for name in s.nodes]) for s in file.manifest.segments]
+
+
+def _write(
+    path: Path, nodes: Sequence[Node], simulator: Simulator, manifest: Manifest, as_matmul: bool
+) -> None:
+    constants = {value for node in nodes for value in node.operands if value.is_constant}
+    is_large = sum(max(v.type.nbytes, 4 * v.type.elements) for v in constants) > INLINE_BYTES
+    beside = path.with_name(f"{path.name}.data")
+    with replacing(path) as model, replacing(beside) if is_large else nullcontext() as data:
+        writer = Writer(manifest.options.quant != "none", data, beside.name)
+        SegmentWriter(writer, simulator, manifest.encodings, as_matmul).write(nodes)
+        model.write(writer.finish(path.stem))
+
+
+def _tensors(values: Sequence[Value], manifest: Manifest) -> list[TensorInfo]:
+    return [
+        TensorInfo(
+            name=value.name,
+            dtype=value.dtype.long_name,
+            shape=value.shape,
+            encoding=manifest.encodings.get(value.name),
+        )
+        for value in values
+    ]
+
+
+def _step(device: str, path: Path | None, nodes: Sequence[Node], manifest: Manifest) -> Step:
+    inputs, outputs = boundary(nodes)
+    return Step(
+        device=device,
+        file=path.name if path else None,
+        inputs=_tensors(inputs, manifest),
+        outputs=_tensors(outputs, manifest),
+        caches=[
+            CacheInfo(input=n, output=updated(n), shape=v.shape) for n, v in caches(nodes).items()
+        ],
+        nodes=[
+            NodeInfo(name=n.name, op=n.op.label, module=site.module, source=site.source)
+            for n in nodes
+            for site in [n.origin.site]
+        ],
+    )
+
+
+def _entry_point(name: str, file: ArtifactFile, steps: list[Step]) -> EntryPoint:
+    graph, manifest = file.graph, file.manifest
+    state = manifest.signature.state
+    return EntryPoint(
+        name=name,
+        inputs=_tensors(graph.inputs, manifest),
+        outputs=_tensors(graph.outputs, manifest),
+        state={graph.inputs[each.input].name: graph.outputs[each.output].name for each in state},
+        steps=steps,
+    )

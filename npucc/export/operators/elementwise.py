@@ -1,0 +1,151 @@
+"""Elementwise ops, reductions and norms in ONNX."""
+
+from __future__ import annotations
+
+from npucc.export.operators.spelling import spells
+from npucc.export.writer import Writer
+from npucc_ir import ops
+from npucc_ir.graph import Node
+from npucc_ir.types import DType
+
+_PLAIN: dict[type[ops.Op], str] = {
+    **{op: op.__name__ for op in (ops.Abs, ops.Neg, ops.Ceil, ops.Floor, ops.Reciprocal, ops.Sqrt)},
+    **{op: op.__name__ for op in (ops.Exp, ops.Log, ops.Erf, ops.Sin, ops.Cos, ops.Relu, ops.Tanh)},
+    **{op: op.__name__ for op in (ops.Sigmoid, ops.Mish, ops.Add, ops.Sub, ops.Mul, ops.Div)},
+    **{op: op.__name__ for op in (ops.And, ops.Or, ops.Xor, ops.Not)},
+    ops.Hardswish: "HardSwish",
+    ops.Maximum: "Max",
+    ops.Minimum: "Min",
+    ops.Matmul: "MatMul",
+}
+_RELATIONS = {"lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
+
+
+@spells(*_PLAIN)
+def plain(w: Writer, op: ops.Op, node: Node, *operands: str) -> str:
+    return w(_PLAIN[type(op)], *operands)
+
+
+def _activated(w: Writer, name: str, x: str) -> str:
+    if name == "silu":
+        return w("Mul", x, w("Sigmoid", x))
+    return w("Gelu", x, approximate="tanh") if name == "gelu_tanh" else w(name.capitalize(), x)
+
+
+def _softplus(w: Writer, x: str, dtype: DType) -> str:
+    """ONNX's own overflows by its definition."""
+    tail = w("Softplus", w("Neg", w("Abs", x)))
+    return w("Add", w("Max", x, w.constant(0, dtype)), tail)
+
+
+@spells(ops.Rsqrt, ops.Silu, ops.Hardsigmoid, ops.LogSigmoid, ops.Gelu, ops.LeakyRelu, ops.Elu)
+@spells(ops.Softplus, ops.Clip, ops.Pow, ops.Cast)
+def unary(w: Writer, op: ops.Op, node: Node, x: str) -> str:
+    dtype = node.operands[0].dtype
+
+    def number(value: float | None) -> str:
+        return "" if value is None else w.constant(value, dtype)
+
+    match op:
+        case ops.Rsqrt():
+            return w("Reciprocal", w("Sqrt", x))
+        case ops.Silu():
+            return _activated(w, "silu", x)
+        case ops.Hardsigmoid():
+            return w("HardSigmoid", x, alpha=1 / 6, beta=0.5)
+        case ops.LogSigmoid():
+            return w("Neg", _softplus(w, w("Neg", x), dtype))
+        case ops.Gelu("sigmoid"):
+            return w("Mul", x, w("Sigmoid", w("Mul", x, number(1.702))))
+        case ops.Gelu(approximate):
+            return w("Gelu", x, approximate=approximate)
+        case ops.LeakyRelu(slope):
+            return w("LeakyRelu", x, alpha=float(slope))
+        case ops.Elu(alpha):
+            return w("Elu", x, alpha=float(alpha))
+        case ops.Softplus(beta, threshold):
+            scaled = w("Mul", x, number(beta))
+            curve = w("Div", _softplus(w, scaled, dtype), number(beta))
+            return w("Where", w("Greater", scaled, number(threshold)), x, curve)
+        case ops.Clip(low, high):
+            return w("Clip", x, number(low), number(high))
+        case ops.Pow(exponent):
+            return w("Pow", x, number(exponent))
+    return x if w.dtype(dtype) is w.dtype(node.result.dtype) else w.cast(x, node.result.dtype)
+
+
+@spells(ops.Glu)
+def glu(w: Writer, op: ops.Glu, node: Node, gate: str, value: str) -> str:
+    return w("Mul", _activated(w, op.activation, gate), value)
+
+
+@spells(ops.Compare)
+def compare(w: Writer, op: ops.Compare, node: Node, *operands: str) -> str:
+    if op.relation not in _RELATIONS:
+        equal = w("Equal", *operands)
+        return equal if op.relation == "eq" else w("Not", equal)
+    if node.operands[0].dtype is DType.BOOL:
+        operands = tuple(w.cast(each, DType.I32) for each in operands)
+    return w(_RELATIONS[op.relation], *operands)
+
+
+@spells(ops.Where)
+def where(w: Writer, op: ops.Op, node: Node, condition: str, a: str, b: str) -> str:
+    if node.result.dtype is DType.BOOL:  # ONNX Runtime has no kernel for that
+        return w("Or", w("And", condition, a), w("And", w("Not", condition), b))
+    return w("Where", condition, a, b)
+
+
+@spells(ops.ReduceSum, ops.ReduceMean, ops.ReduceMax, ops.ReduceMin, ops.ReduceProd, ops.ReduceL2)
+def reduce(w: Writer, op: ops.Reduce, node: Node, x: str) -> str:
+    if node.result.dtype is DType.BOOL:
+        return w.cast(w.reduce(type(op).__name__, w.cast(x, DType.I32), *op.axes), DType.BOOL)
+    return w.reduce(type(op).__name__, x, *op.axes)
+
+
+@spells(ops.Softmax, ops.LogSoftmax)
+def softmax(w: Writer, op: ops.Softmax | ops.LogSoftmax, node: Node, x: str) -> str:
+    return w(type(op).__name__, x, axis=op.axis)
+
+
+def _parameters(w: Writer, node: Node, given: tuple[str, ...]) -> list[str]:
+    """In the type of what they apply to."""
+    dtype, pairs = w.dtype(node.result.dtype), zip(given, node.operands[1:], strict=True)
+    return [name if w.dtype(v.dtype) is dtype else w.cast(name, dtype) for name, v in pairs]
+
+
+def _affine(w: Writer, node: Node, axis: int, given: tuple[str, ...]) -> list[str]:
+    size, dtype = node.result.shape[axis], node.result.dtype
+    absent = [w.constant([fill] * size, dtype) for fill in (1, 0)[len(given) :]]
+    return _parameters(w, node, given) + absent
+
+
+@spells(ops.LayerNorm)
+def layer_norm(w: Writer, op: ops.LayerNorm, node: Node, x: str, *given: str) -> str:
+    return w("LayerNormalization", x, *_affine(w, node, -1, given), epsilon=float(op.eps))
+
+
+@spells(ops.GroupNorm)
+def group_norm(w: Writer, op: ops.GroupNorm, node: Node, x: str, *given: str) -> str:
+    parameters = _affine(w, node, 1, given)
+    return w("GroupNormalization", x, *parameters, num_groups=op.groups, epsilon=float(op.eps))
+
+
+@spells(ops.RmsNorm)
+def rms_norm(w: Writer, op: ops.RmsNorm, node: Node, x: str, *given: str) -> str:
+    dtype = node.result.dtype
+    mean_square = w.reduce("ReduceMean", w("Pow", x, w.constant(2, dtype)), -1)
+    normed = w("Div", x, w("Sqrt", w("Add", mean_square, w.constant(op.eps, dtype))))
+    return w("Mul", normed, *_parameters(w, node, given)) if given else normed
+
+
+@spells(ops.BatchNorm)
+def batch_norm(w: Writer, op: ops.BatchNorm, node: Node, x: str, *given: str) -> str:
+    per_channel = (-1, *[1] * (node.result.rank - 2))
+    scale, shift = (w.reshape(each, per_channel) for each in _parameters(w, node, given))
+    return w("Add", w("Mul", x, scale), shift)
+
+
+@spells(ops.Topk)
+def topk(w: Writer, op: ops.Topk, node: Node, x: str) -> list[str]:
+    return w.several("TopK", [x, w.ints([op.k])], 2, axis=op.axis, largest=int(op.largest))

@@ -1,0 +1,96 @@
+"""One NPU segment as an ONNX model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+from npucc.artifact.manifest import Encoding
+from npucc.export import qdq
+from npucc.export.operators import SPELLINGS
+from npucc.export.operators.layers import linear_as_matmul
+from npucc.export.writer import Writer
+from npucc.runtime.integer_kernels import LoadedWeight
+from npucc.runtime.simulator import Simulator
+from npucc.runtime.torch_types import to_array
+from npucc_ir import ops
+from npucc_ir.graph import Node, Value
+from npucc_ir.tensors import State
+
+
+def boundary(nodes: Sequence[Node]) -> tuple[list[Value], list[Value]]:
+    """The values that these nodes take from others, and those that they give to others."""
+    inside = set(nodes)
+    taken = (v for node in nodes for v in node.operands if v.producer not in inside)
+    results = (value for node in nodes for value in node.results)
+    return (
+        [value for value in dict.fromkeys(taken) if not value.is_constant],
+        [value for value in results if value.output_slots or not inside >= value.users.keys()],
+    )
+
+
+def caches(nodes: Sequence[Node]) -> dict[str, Value]:
+    """By the name of the model's input for each. Its output has `updated` of that name."""
+    operands = (value for node in nodes for value in node.operands)
+    return {f"cache.{v.data.name}": v for v in operands if isinstance(v.data, State)}
+
+
+def updated(cache: str) -> str:
+    return f"{cache}.updated"
+
+
+class SegmentWriter:
+    def __init__(
+        self, w: Writer, simulator: Simulator, encodings: Mapping[str, Encoding], as_matmul: bool
+    ) -> None:
+        self._w = w
+        self._simulator = simulator
+        self._encodings = encodings
+        self._as_matmul = as_matmul
+        self._names: dict[Value, str] = {}
+
+    def write(self, nodes: Sequence[Node]) -> None:
+        w, (inputs, outputs) = self._w, boundary(nodes)
+        for value in inputs:
+            w.prefix = value.name
+            w.add_input(value.name, value.type)
+            self._names[value] = self._encoded(value, value.name)
+        for name, value in caches(nodes).items():
+            w.add_input(name, value.type)
+            self._names[value] = name
+        for node in nodes:
+            self._node(node)
+        for value in outputs:
+            w.add_output(value.name, value.type, self._names[value])
+        for name, value in caches(nodes).items():
+            w.add_output(updated(name), value.type, self._names[value])
+
+    def _node(self, node: Node) -> None:
+        w, encodings = self._w, (self._encodings.get(v.name) for v in node.operands[:3])
+        w.prefix = node.name
+        w.operand_bits = max((each.bits for each in encodings if each), default=0)
+        is_matmul = self._as_matmul and isinstance(node.op, ops.Linear)
+        operands = [
+            self._names.get(value) or self._constant(node, n, transposed=is_matmul and n == 1)
+            for n, value in enumerate(node.operands)
+        ]
+        spelling = linear_as_matmul if is_matmul else SPELLINGS[type(node.op)]
+        results = spelling(w, node.op, node, *operands)
+        results = [results] if isinstance(results, str) else results
+        for value, name in zip(node.results, results, strict=False):
+            self._names[value] = w.named(self._encoded(value, name), value.name)
+        self._names.update(zip(caches([node]).values(), results[len(node.results) :], strict=True))
+
+    def _encoded(self, value: Value, name: str) -> str:
+        encoding = self._encodings.get(value.name)
+        return name if encoding is None else qdq.rounded(self._w, name, encoding)
+
+    def _constant(self, node: Node, index: int, transposed: bool) -> str:
+        value, held = node.operands[index], self._simulator.operand(node, index, on_npu=True)
+        if isinstance(held, LoadedWeight):
+            return qdq.weight(self._w, held.weight, value.shape, transposed)
+        if isinstance(held, Tensor):
+            array = to_array(held)
+            return self._w.constant(array.T if transposed else array, value.dtype)
+        return qdq.table(self._w, held)

@@ -1,0 +1,121 @@
+"""Builds one ONNX graph, a node at a time."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from typing import IO, Any
+
+import numpy as np
+import onnx
+from numpy.typing import ArrayLike, NDArray
+from onnx import helper
+
+from npucc_ir.types import DType, TensorType
+
+OPSET, IR_VERSION = 21, 10  # the first with 16-bit and 4-bit integers in QuantizeLinear
+_PAGE = 4096
+_INLINE_BYTES = 1024  # shape inference reads small constants, and can't read external ones
+
+Array = NDArray[Any]
+
+
+class Writer:
+    """If `data` is given, large constants stream into that file, which is named `data_name`."""
+
+    def __init__(self, is_quantized: bool, data: IO[bytes] | None, data_name: str) -> None:
+        self.is_quantized = is_quantized
+        self.model = helper.make_model(
+            onnx.GraphProto(),
+            ir_version=IR_VERSION,
+            opset_imports=[helper.make_opsetid("", OPSET)],
+            producer_name="npucc",
+        )
+        self.prefix = ""  # the npucc node that is being written
+        self.operand_bits = 0  # the widest encoding among its first three operands
+        self._graph = self.model.graph
+        self._data, self._data_name = data, data_name
+        self._constants: dict[tuple[Any, ...], str] = {}
+
+    def dtype(self, dtype: DType) -> DType:
+        """16-bit floats are widened, as few compilers take them. Codes stand for float32."""
+        return DType.F32 if dtype.is_float and (dtype.bits < 32 or self.is_quantized) else dtype
+
+    def code(self, dtype: DType) -> int:
+        return helper.np_dtype_to_tensor_dtype(self.dtype(dtype).numpy)
+
+    def add_input(self, name: str, type: TensorType) -> None:
+        self._graph.input.append(self._described(name, type))
+
+    def add_output(self, name: str, type: TensorType, source: str) -> None:
+        if source != name:
+            self._graph.node.append(helper.make_node("Identity", [source], [name], f"{name}/out"))
+        self._graph.output.append(self._described(name, type))
+
+    def _described(self, name: str, type: TensorType) -> onnx.ValueInfoProto:
+        return helper.make_tensor_value_info(name, self.code(type.dtype), type.shape)
+
+    def __call__(self, op_type: str, *inputs: str, **attributes: Any) -> str:
+        return self.several(op_type, inputs, 1, **attributes)[0]
+
+    def several(
+        self, op_type: str, inputs: Sequence[str], count: int, **attributes: Any
+    ) -> list[str]:
+        name = f"{self.prefix}/{op_type}_{len(self._graph.node)}"
+        outputs = [f"{name}:{n}" for n in range(count)]
+        self._graph.node.append(helper.make_node(op_type, inputs, outputs, name, **attributes))
+        return outputs
+
+    def named(self, source: str, name: str) -> str:
+        """Give the latest result the name that npucc has for it."""
+        outputs = self._graph.node[-1].output if self._graph.node else []
+        if list(outputs) != [source] or not source.startswith(f"{self.prefix}/"):
+            return source
+        self._graph.node[-1].output[0] = name
+        return name
+
+    def array(self, array: Array, *, as_int4: bool = False) -> str:
+        """Equal constants are stored once."""
+        code, shape = helper.np_dtype_to_tensor_dtype(array.dtype), array.shape
+        if as_int4:
+            nibbles = np.append(array.reshape(-1), np.zeros(array.size % 2, np.int8)) & 15
+            code, array = onnx.TensorProto.INT4, nibbles[0::2] | nibbles[1::2] << 4
+        data = array.tobytes()
+        key = (code, shape, hashlib.sha256(data).digest())
+        if key not in self._constants:
+            self._constants[key] = name = f"{self.prefix}/const_{len(self._constants)}"
+            tensor = self._graph.initializer.add(name=name, data_type=code, dims=shape)
+            if self._data is None or len(data) <= _INLINE_BYTES:
+                tensor.raw_data = data
+            else:
+                self._data.write(bytes(-self._data.tell() % _PAGE))
+                place = {"location": self._data_name, "offset": self._data.tell()}
+                for entry, value in (place | {"length": len(data)}).items():
+                    tensor.external_data.add(key=entry, value=str(value))
+                tensor.data_location = onnx.TensorProto.EXTERNAL
+                self._data.write(data)
+        return self._constants[key]
+
+    def constant(self, values: ArrayLike, dtype: DType = DType.F32) -> str:
+        with np.errstate(over="ignore"):
+            return self.array(np.asarray(values, self.dtype(dtype).numpy))
+
+    def ints(self, values: ArrayLike) -> str:
+        return self.constant(values, DType.I64)
+
+    def cast(self, x: str, dtype: DType) -> str:
+        return self("Cast", x, to=self.code(dtype))
+
+    def reshape(self, x: str, shape: Iterable[int]) -> str:
+        shape = tuple(shape)
+        return self("Reshape", x, self.ints(shape), **({"allowzero": 1} if 0 in shape else {}))
+
+    def slice(self, x: str, axis: int, start: int, stop: int, step: int = 1) -> str:
+        return self("Slice", x, *(self.ints([each]) for each in (start, stop, axis, step)))
+
+    def reduce(self, op_type: str, x: str, *axes: int) -> str:
+        return self(op_type, x, self.ints(axes))
+
+    def finish(self, name: str) -> bytes:
+        self._graph.name = name
+        return bytes(self.model.SerializeToString())

@@ -1,0 +1,107 @@
+"""Exports a model's segments, checks them, and compares them in ONNX Runtime with the simulator."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnxruntime
+import torch
+from torch import Tensor
+
+import npucc
+from npucc.export.folder import MANIFEST, export_onnx
+from npucc.frontend.sources import resolve
+from npucc.runtime.integer_ops import look_up
+from npucc.runtime.integer_weight import IntegerWeight
+from npucc.runtime.kernels import run_kernel
+from npucc.runtime.structure import named_tensors
+from npucc.runtime.torch_types import widened
+
+
+class Chain:
+    """Follows the manifest, as an application would. npucc's kernels stand for its host code."""
+
+    def __init__(self, artifact: npucc.Artifact, folder: Path, as_matmul: bool = False) -> None:
+        export_onnx(artifact._file, folder, linear_as_matmul=as_matmul)
+        self._artifact, self._folder = artifact, folder
+        self._caches: dict[str, Tensor] = {}
+        entries = json.loads((folder / MANIFEST).read_text())["entry_points"]
+        self.entries = {entry["name"]: entry for entry in entries}
+        for path in folder.glob("*.onnx"):
+            onnx.checker.check_model(path, full_check=True)
+
+    def __call__(self, inputs: Sequence[Tensor], name: str = "forward") -> list[Tensor]:
+        entry = self.entries[name]
+        values = {info["name"]: x for info, x in zip(entry["inputs"], inputs, strict=True)}
+        for step in entry["steps"]:
+            values |= (
+                self._in_runtime(step, values)
+                if step["file"]
+                else self._on_host(name, step, values)
+            )
+        return [values[info["name"]] for info in entry["outputs"]]
+
+    def _in_runtime(self, step: Any, values: dict[str, Tensor]) -> dict[str, Tensor]:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = 1, 3
+        # Its fused integer kernels round in their own way, and saturate on CPUs without VNNI.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        session = onnxruntime.InferenceSession(self._folder / step["file"], options)
+        feeds = {info["name"]: widened(values[info["name"]]) for info in step["inputs"]}
+        for cache in step["caches"]:
+            feeds[cache["input"]] = self._caches.get(cache["input"], torch.zeros(cache["shape"]))
+        names = [each.name for each in session.get_outputs()]
+        arrays = session.run(names, {name: x.contiguous().numpy() for name, x in feeds.items()})
+        results = dict(zip(names, map(torch.as_tensor, arrays), strict=True))
+        self._caches |= {cache["input"]: results[cache["output"]] for cache in step["caches"]}
+        return {
+            o["name"]: results[o["name"]].to(getattr(torch, o["dtype"])) for o in step["outputs"]
+        }
+
+    def _on_host(self, entry: str, step: Any, values: dict[str, Tensor]) -> dict[str, Tensor]:
+        nodes = {node.name: node for node in self._artifact._file.entry(entry).graph.nodes}
+        simulator = self._artifact._entries[entry]
+        own = {info["name"]: values[info["name"]] for info in step["inputs"]}
+        for node in (nodes[info["name"]] for info in step["nodes"]):
+            operands: list[Any] = [
+                simulator.operand(node, n, on_npu=False) if value.is_constant else own[value.name]
+                for n, value in enumerate(node.operands)
+            ]
+            is_table = operands and isinstance(operands[0], IntegerWeight)
+            results = [look_up(node, *operands)] if is_table else run_kernel(node.op, operands)
+            own |= {value.name: x for value, x in zip(node.results, results, strict=True)}
+        return {info["name"]: own[info["name"]] for info in step["outputs"]}
+
+
+def relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    pairs = [(a.double(), e.double()) for a, e in zip(actual, expected, strict=True)]
+    return max((float((a - e).norm() / e.norm()) for a, e in pairs), default=0.0)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sources", nargs="+")
+    parser.add_argument("--quant", default="none,w8a16,w8a8")
+    options = parser.parse_args()
+    print("| Model | Scheme | ONNX Runtime from the simulator | The simulator from PyTorch |")
+    for name in options.sources:
+        source = resolve(name)
+        with torch.no_grad():
+            eager = list(named_tensors(source.model(*source.args, **source.kwargs)).values())
+        inputs = list(named_tensors([source.args, dict(source.kwargs)]).values())
+        for quant in options.quant.split(","):
+            artifact = npucc.compile(source.model, source.args, source.kwargs, quant=quant)
+            simulated = list(named_tensors(artifact(*source.args, **source.kwargs)).values())
+            with tempfile.TemporaryDirectory() as folder:
+                apart = relative_error(Chain(artifact, Path(folder))(inputs), simulated)
+            print(f"| {name} | {quant} | {apart:.1e} | {relative_error(simulated, eager):.1e} |")
+
+
+if __name__ == "__main__":
+    main()
