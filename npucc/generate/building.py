@@ -18,7 +18,7 @@ from npucc.generate.decoder_graphs import (
     as_program,
     decoder_template,
     drop_logits,
-    from_positions_alone,
+    from_ids_alone,
 )
 from npucc.generate.glue import stock_class
 from npucc.generate.prompts import Prompts
@@ -35,7 +35,7 @@ from npucc_ir.graph import Graph, Node, Value
 _DEFAULT_CONTEXT = 1024
 # The decoder is calibrated on runs of this many tokens; without data, on fewer.
 _CALIBRATION_TOKENS = {True: 512, False: 256}
-_IN_FLOAT = "because it is computed from the position ids alone, which integers would blur"
+_IN_FLOAT = "because it is computed from position or token ids alone, which rounding would blur"
 
 
 class _Instance(NamedTuple):
@@ -156,7 +156,7 @@ def _colored(
         for node, device in zip(instance.nodes, devices, strict=False)
         if not node.erased
     }
-    in_float = dict.fromkeys(from_positions_alone(instance.program.graph), _IN_FLOAT)
+    in_float = dict.fromkeys(from_ids_alone(instance.program.graph), _IN_FLOAT)
     return stages.color(instance.program, taken, given, in_float)
 
 

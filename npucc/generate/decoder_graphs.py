@@ -142,12 +142,21 @@ def drop_logits(graph: Graph) -> None:
     graph.erase_if_dead(graph.nodes)
 
 
-def from_positions_alone(graph: Graph) -> list[Node]:
-    """Rotation angles reach thousands of radians, which 16 bits can't hold closely enough."""
-    reached = {value for value in graph.inputs if value.name == "position_ids"}
+def from_ids_alone(graph: Graph) -> list[Node]:
+    """All that comes of positions, and what is done to token ids before they are looked up.
+
+    Rotation angles reach thousands of radians, which 16 bits can't hold closely enough.
+    """
+    by_name = {value.name: value for value in graph.inputs}
+    positional, integral = {by_name["position_ids"]}, {by_name["input_ids"]}
     found = []
     for node in graph.nodes:
-        if all(value in reached or value.is_constant for value in node.operands):
-            reached.update(node.results)
-            found.append(node)
+        operands = {value for value in node.operands if not value.is_constant}
+        if operands <= positional:
+            positional.update(node.results)
+        elif operands <= integral and not any(value.dtype.is_float for value in node.results):
+            integral.update(node.results)
+        else:
+            continue
+        found.append(node)
     return found

@@ -27,7 +27,7 @@ def feedback_of(moments: Tensor, first_column: int, rows: int) -> Feedback:
     size = len(moments)
     order = moments.diagonal().argsort(descending=True, stable=True)
     # Few rows give chance correlations, which must not be fitted.
-    chance = moments.diagonal() * (size / rows / 4)
+    chance = moments.diagonal() * (2 * size / rows)
     damped = moments.double()
     damped.diagonal().add_(
         chance + _DAMPING * moments.diagonal().median() + 1e-6 * moments.diagonal().max() + 1e-30

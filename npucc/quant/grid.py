@@ -14,7 +14,7 @@ from npucc.runtime.quantized import code_range
 _SMALLEST_SCALE = 1e-20
 # With only 16 levels, clipping a few weights is often worth the finer step.
 _ROW_CLIPS = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4)
-_GROUP_CLIPS = (1.07, 0.97, 0.88, 0.8)
+_GROUP_CLIPS = (1.15, 1.07, 1.0, 0.93, 0.86)
 
 
 class Levels(NamedTuple):
