@@ -100,7 +100,7 @@ class QuantizationOptions(BaseModel):
 
     preset: Annotated[Preset | None, BeforeValidator(any_case)] = None
     quant: Annotated[Scheme, BeforeValidator(any_case)] = "auto"
-    error_budget: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.04
+    error_budget: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.03
     ignore: Annotated[tuple[str, ...], BeforeValidator(one_or_many)] = ()
     override: tuple[Override, ...] = ()
     observer: ObserverName = "mse"

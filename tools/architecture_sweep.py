@@ -65,6 +65,7 @@ class Outcome:
 class Settings:
     quant: str
     attention: str | None
+    generates: bool
 
 
 def try_architecture(task: str, architecture: str, settings: Settings) -> Outcome:
@@ -76,6 +77,8 @@ def try_architecture(task: str, architecture: str, settings: Settings) -> Outcom
             expected = named_tensors(model(**fresh))
     except Exception as failure:
         return Outcome(task, architecture, "skipped", describe(failure, 150))
+    if settings.generates:
+        return _try_generating(architecture, model, fresh["input_ids"])
     try:
         calibration = None if quant == "none" else [example, fresh]
         artifact = npucc.compile(
@@ -104,6 +107,33 @@ def try_architecture(task: str, architecture: str, settings: Settings) -> Outcom
         sorted({node.op for node in report.nodes if node.device == "host"}),
         [each.message for each in report.diagnostics if each.code == "W103"][:1],
         dict(Counter(node.op for node in report.nodes)),
+    )
+
+
+def _try_generating(architecture: str, model: Any, ids: torch.Tensor) -> Outcome:
+    """Prefill in chunks and then decoding must give the logits of one call on all the tokens."""
+    half = ids.shape[1] // 2
+    try:
+        artifact = npucc.compile(
+            model,
+            (ids,),
+            task="generate",
+            quant="none",
+            allocator="greedy",
+            max_context=2 * half + 9,
+            prefill_chunk=3,
+        )
+        steps = [artifact.prefill(ids[:, :half]), *(artifact.decode(t)[0] for t in ids[0, half:])]
+    except npucc.NpuccError as failure:
+        return Outcome("causal-lm", architecture, "refused", failure.diagnostics[0].message[-90:])
+    except Exception as failure:
+        return Outcome("causal-lm", architecture, "crashed", describe(failure))
+    with torch.no_grad():
+        expected = model(input_ids=ids).logits[0, half - 1 :].float()
+    verdict = "right" if _agrees(torch.stack(steps), expected, _TOLERANCE) else "wrong"
+    summary = artifact.report.summary
+    return Outcome(
+        "causal-lm", architecture, verdict, "", summary.npu_mac_share, summary.npu_segments
     )
 
 
@@ -181,6 +211,7 @@ def main() -> None:
     parser.add_argument("--retry", action="store_true", help="run again those that fell short")
     parser.add_argument("--quant", default="none", help="a scheme, such as w8a16")
     parser.add_argument("--attention", help="an attn_implementation, such as eager")
+    parser.add_argument("--generate", action="store_true", help="decode with the causal LMs")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
@@ -194,8 +225,11 @@ def main() -> None:
         for task, names in TASKS.items()
         for name in names
         if (name in only if only else (task, name) not in done)
+        and (task == "causal-lm" or not arguments.generate)
     ]
-    for outcome in sweep(wanted, Settings(arguments.quant, arguments.attention)):
+    for outcome in sweep(
+        wanted, Settings(arguments.quant, arguments.attention, arguments.generate)
+    ):
         outcomes[outcome.task, outcome.architecture] = outcome
         print(outcome, flush=True)
         if arguments.results:

@@ -81,7 +81,7 @@ Calibration = Annotated[
 ]
 PresetName = Annotated[Preset | None, _quantizing(help="Defaults for a kind of model.")]
 ErrorBudget = Annotated[
-    float | None, _quantizing(help="The relative error that auto may add for speed (default 0.04).")
+    float | None, _quantizing(help="The relative error that auto may add for speed (default 0.03).")
 ]
 Ignores = Annotated[
     list[str] | None,
