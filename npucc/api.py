@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from npucc.artifact.container import ArtifactFile, replacing
-from npucc.config import Config
 from npucc.plugins import Plugins, load_plugins
 from npucc.report import Report
 from npucc_ir.diagnostics import Code, error
-from npucc_targets.loading import load_target
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+    from npucc.config import Config
+    from npucc.explain.case import Case
     from npucc.generate.generator import Generator
     from npucc.runtime.entry_points import EntryPoints
 
@@ -113,6 +113,8 @@ def compile(
     keyword: `target`, `quant`, `calibration`, `allocator`, `pin` and so on. A calibration sample is
     a tuple of arguments or a dict of keyword arguments. Raises `NpuccError` if it can't be done.
     """
+    from npucc.config import Config
+
     return compile_with(Config.of(config, **options), model, args, kwargs, progress)
 
 
@@ -122,7 +124,10 @@ def compile_with(
     args: Sequence[Any],
     kwargs: Mapping[str, Any] | None,
     progress: bool,
+    cases: dict[str, Case] | None = None,
 ) -> Artifact:
+    from npucc_targets.loading import load_target
+
     # Whatever can be refused is refused before the slow imports, and the model's loading.
     target = load_target(config.target)
     config.cost_model(target)
@@ -157,7 +162,7 @@ def compile_with(
             trust=config.trust,
             requantizes=config.quant != "none",
         )
-    return Artifact(*pipeline.run(Job(source, target, config, shown)))
+    return Artifact(*pipeline.run(Job(source, target, config, shown, cases)))
 
 
 def load(path: StrPath, *, plugin: Plugins = ()) -> Artifact:

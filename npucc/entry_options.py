@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, model_validator
 
+from npucc.choices import Task, WindowAttention
 from npucc.quantization_options import any_case
-
-Task = Literal["generate", "forward"]
-WindowAttention = Literal["causal", "bidirectional"]
 
 _FOR_GENERATING = (
     "max_context",

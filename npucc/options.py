@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
+from npucc.choices import Allocator
 from npucc.color.problem import HOST, device_name
 from npucc.entry_options import EntryOptions
 from npucc.quantization_options import QuantizationOptions, any_case, one_or_many
 from npucc_ir.diagnostics import Code, count, error
 from npucc_targets.cost import CostModel
 from npucc_targets.schema import Target
-
-Allocator = Literal["optimal", "greedy"]
 
 
 class Pin(BaseModel):

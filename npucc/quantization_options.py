@@ -8,12 +8,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from npucc.choices import Observer, Preset, Scheme
 from npucc_targets.cost import Precision
 from npucc_targets.schema import Precisions
-
-Scheme = Literal["auto", "w8a8", "w8a16", "w4a8", "w4a16", "none"]
-Observer = Literal["minmax", "percentile", "mse"]
-Preset = Literal["classification", "vision-transformer", "llm", "multimodal"]
 
 PRESETS: dict[str, dict[str, Any]] = {
     # Convolutional networks bear 8 bits throughout.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Literal
 
 from pydantic import BaseModel
@@ -11,11 +12,22 @@ from npucc_ir.diagnostics import Diagnostic
 UNPLACED = "none"  # the device of a node that could get no color
 
 
+ReasonKind = Literal[
+    "illegal", "pinned", "ignored", "tied", "capacity", "segment-limit", "cost", "greedy"
+]
+
+
 class Reason(BaseModel):
-    kind: Literal[
-        "illegal", "pinned", "ignored", "tied", "capacity", "segment-limit", "cost", "greedy"
-    ]
+    kind: ReasonKind
     text: str
+
+
+class RefusalReport(BaseModel):
+    """A limit of the NPU that a node breaks."""
+
+    limit: str
+    observed: str
+    basis: str | None  # what the target file rests the limit on
 
 
 class NodeReport(BaseModel):
@@ -35,6 +47,15 @@ class NodeReport(BaseModel):
     fused_modules: list[str]  # other modules whose work this node does
     folds: list[str]
     declined_folds: dict[str, str]
+    refusals: list[RefusalReport] = []
+    captured: list[str] = []  # the FX or ONNX names of the calls that it stands for
+    stored_modules: list[str] = []  # as the checkpoint spells its modules, where that differs
+
+    @property
+    def bits(self) -> str:
+        """Such as w8a16."""
+        widths = (("w", self.weight_bits), ("a", self.activation_bits))
+        return "".join(f"{letter}{bits}" for letter, bits in widths if bits)
 
 
 class SegmentReport(BaseModel):
@@ -46,6 +67,49 @@ class SegmentReport(BaseModel):
     compute_us: float
     transfer_us: float
     launch_us: float
+
+
+class Latency(BaseModel):
+    """Where the estimated time goes."""
+
+    npu_us: float
+    host_us: float
+    transfer_us: float
+    launch_us: float
+
+    @staticmethod
+    def of(segments: Sequence[SegmentReport]) -> Latency:
+        return Latency(
+            npu_us=round(sum(s.compute_us for s in segments if s.device != "host"), 3),
+            host_us=round(sum(s.compute_us for s in segments if s.device == "host"), 3),
+            transfer_us=round(sum(s.transfer_us for s in segments), 3),
+            launch_us=round(sum(s.launch_us for s in segments), 3),
+        )
+
+    @property
+    def parts(self) -> dict[str, float]:
+        return {
+            "NPU": self.npu_us,
+            "host": self.host_us,
+            "transfers": self.transfer_us,
+            "launches": self.launch_us,
+        }
+
+
+class Blocker(BaseModel):
+    """One cause that keeps nodes off the NPU, and the latency that lifting it would win."""
+
+    kind: ReasonKind
+    cause: str
+    ops: list[str]
+    nodes: list[str]
+    modules: str  # such as layers.{0..27}.self_attn
+    source: str  # empty if its nodes have several
+    gain_us: float
+    gain_if_removed_us: float | None  # if the model did without these illegal nodes altogether
+    # Of the plan without it. None if that was not solved for: then the gain is a local guess.
+    npu_segments: int | None
+    remedy: str
 
 
 class MemoryReport(BaseModel):
@@ -128,6 +192,8 @@ class Report(BaseModel):
     memory: list[MemoryReport]
     nodes: list[NodeReport]
     diagnostics: list[Diagnostic]
+    blockers: list[Blocker] = []  # the costliest first
+    all_lifted_gain_us: float | None = None  # causes that lie side by side win only together
     selectors: list[SelectorMatch] = []
     # With several entry points: the one that all of the above is about, and all of them.
     entry: str = ""

@@ -1,15 +1,19 @@
-"""Finds the nodes that a user means: by node name, op kind, module path, glob or `re:`."""
+"""Finds the nodes that a user means: by node name, op kind, module path, glob, `re:` or FX name."""
 
 from __future__ import annotations
 
 import fnmatch
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from npucc.report import SelectorMatch
 from npucc_ir.diagnostics import Code, did_you_mean, error
-from npucc_ir.graph import Node
+
+if TYPE_CHECKING:
+    from npucc_ir.graph import Node
+
+_CAPTURED = "captured:"  # FX numbers its nodes otherwise than the IR, so its names need a prefix
 
 
 class Names(NamedTuple):
@@ -18,15 +22,20 @@ class Names(NamedTuple):
     name: str
     op: str
     modules: Sequence[str]  # of every call that was fused into it, in each spelling
+    captured: Sequence[str] = ()
 
 
-def names_of(node: Node) -> Names:
+def names_of(node: Node, selector: str) -> Names:
+    if selector.startswith(_CAPTURED):
+        return Names("", "", (), [site.name for site in node.origin.sites(with_dropped=True)])
     paths = [path for site in node.origin.sites() for path in (site.module, site.stored_module)]
     return Names(node.name, node.op.label, paths)
 
 
 def select(nodes: Sequence[Node], selector: str) -> list[Node]:
-    return [nodes[index] for index in select_indices([*map(names_of, nodes)], selector)]
+    return [
+        nodes[index] for index in select_indices([names_of(n, selector) for n in nodes], selector)
+    ]
 
 
 def match_counts(
@@ -40,19 +49,28 @@ def match_counts(
 
 def matches_any(nodes: Sequence[Node], selector: str) -> bool:
     matches = _matcher(selector)
-    return any(matches(spelling) for node in nodes for spelling in _spellings(names_of(node)))
+    return any(any(map(matches, _spellings(names_of(n, selector), selector))) for n in nodes)
 
 
-def select_indices(candidates: Sequence[Names], selector: str) -> list[int]:
+def select_indices(
+    candidates: Sequence[Names], selector: str, or_captured: bool = False
+) -> list[int]:
     """A selector that matches nothing is an error: a silent no-op would mislead."""
-    matches = _matcher(selector)
-    found = [i for i, names in enumerate(candidates) if any(map(matches, _spellings(names)))]
+
+    def matching(spelt: str) -> list[int]:
+        matches = _matcher(spelt)
+        return [
+            i for i, each in enumerate(candidates) if any(map(matches, _spellings(each, spelt)))
+        ]
+
+    found = matching(selector) or (matching(_CAPTURED + selector) if or_captured else [])
     if not found:
-        known = (spelling for names in candidates for spelling in _spellings(names))
+        known = (spelling for names in candidates for spelling in _spellings(names, selector))
         raise error(
             Code.BAD_SELECTOR,
             f"the selector {selector} matches no node",
-            help=_nearest(selector, set(known)) or "`npucc explain-coloring --all` lists the nodes",
+            help=_nearest(selector.removeprefix(_CAPTURED), set(known))
+            or "`npucc explain-coloring --all` lists the nodes",
         )
     return found
 
@@ -71,8 +89,11 @@ def _nearest(selector: str, known: set[str]) -> str:
     )
 
 
-def _spellings(names: Names) -> Iterable[str]:
+def _spellings(names: Names, selector: str) -> Iterable[str]:
     """A module's path stands for all that is inside it."""
+    if selector.startswith(_CAPTURED):
+        yield from filter(None, names.captured)
+        return
     yield from (names.name, names.op, names.op.removeprefix("aten::"))
     for module in names.modules:
         parts = module.split(".")
@@ -80,6 +101,7 @@ def _spellings(names: Names) -> Iterable[str]:
 
 
 def _matcher(selector: str) -> Callable[[str], object]:
+    selector = selector.removeprefix(_CAPTURED)
     if not selector.startswith("re:"):
         return lambda name: name == selector or fnmatch.fnmatchcase(name, selector)
     try:

@@ -10,11 +10,13 @@ from functools import partial
 from typing import Any
 
 from npucc.artifact.container import ArtifactFile, ArtifactWriter, replacing
+from npucc.color.again import premises_of
 from npucc.color.coloring import Coloring, color
 from npucc.color.problem import HOST
 from npucc.color.reporting import build_report
 from npucc.config import Config
 from npucc.emit import emit
+from npucc.explain.case import Case, Grounds
 from npucc.fold.driver import FoldContext
 from npucc.fold.passes import fold
 from npucc.frontend.capture import capture
@@ -46,6 +48,7 @@ class Job:
     target: Target
     config: Config
     progress: Progress
+    cases: dict[str, Case] | None = None  # if given, it gets each entry point, to be explained
 
 
 @dataclass(frozen=True)
@@ -143,7 +146,7 @@ class Stages:
             planned = plan_precisions(graph, options, self.job.source.float_modules, in_float or {})
             entry = Entry(program, options, planned, colored(planned.precisions), colored)
         if entry.coloring.errors:
-            raise NpuccError(*entry.coloring.errors, report=self._own_report(entry))
+            raise NpuccError(*entry.coloring.errors, report=self.reports({"": entry})[""])
         return entry
 
     @property
@@ -209,7 +212,15 @@ class Stages:
         listed = [EntryReport(name=name, summary=report.summary) for name, report in own.items()]
         for name, report in own.items() if len(own) > 1 else ():
             report.entry, report.entries = name, listed
+        if self.job.cases is not None:
+            self.job.cases.update(
+                {n: Case(own[n], partial(self._grounds, entries[n])) for n in own}
+            )
         return own
+
+    def _grounds(self, entry: Entry) -> Grounds:
+        premises = premises_of(entry.coloring, entry.options)
+        return Grounds(entry.program.graph, self.job.target, premises)
 
     def write(
         self,
@@ -234,7 +245,9 @@ class Stages:
                         job.target,
                         job.progress,
                     )
-                    writer.add_entry(name, text, manifest, reports[name])
+                    writer.add_entry(
+                        name, text, manifest, reports[name], self._grounds(each).premises
+                    )
                 writer.finish(parts)
             file.flush()
             return ArtifactFile(file, str(output or "the artifact"))

@@ -11,6 +11,10 @@ def duration(microseconds: float) -> str:
     return f"{microseconds:.1f} us"
 
 
+def change(microseconds: float) -> str:
+    return f"{'+' * (microseconds >= 0)}{duration(microseconds)}"
+
+
 def size(nbytes: float) -> str:
     for unit in ("B", "KiB", "MiB"):
         if nbytes < 1024:

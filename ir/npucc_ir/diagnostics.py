@@ -44,6 +44,7 @@ class Code(StrEnum):
     ILLEGAL_PIN = "E203"
     CONFLICT = "E204"
     UNPROVEN = "N201"
+    WHAT_IF_CAVEAT = "N202"
 
     BAD_CALIBRATION = "E301"
     BAD_WEIGHT = "E302"

@@ -14,17 +14,20 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from npucc.artifact.foreign import refuse_vendor_file
-from npucc.artifact.generation import Generation
-from npucc.artifact.manifest import FORMAT, Manifest
+from npucc.artifact.formats import FORMAT
 from npucc.report import Report
 from npucc_ir.diagnostics import Code, NpuccError, describe, error
-from npucc_ir.graph import Graph
-from npucc_ir.text import ParseError, parse_graph
+
+if TYPE_CHECKING:  # they load NumPy and every op, which reading a report doesn't need
+    from npucc.artifact.generation import Generation
+    from npucc.artifact.manifest import Manifest
+    from npucc.artifact.premises import Premises
+    from npucc_ir.graph import Graph
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -35,6 +38,12 @@ _ALIGNMENT = 64
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
 _ZIP64_EXTRA_BYTES = 20
 _PADDING_ID = 0xD935  # the extra field that Android's zipalign pads with
+
+
+def is_artifact(path: Path) -> bool:
+    """Whether it is meant as one. Any file that is no SOURCE is, and gets an artifact's errors."""
+    suffix = path.suffix.lower()
+    return suffix == ".nxq" or (path.is_file() and suffix not in (".py", ".nir", ".onnx", ".pt2"))
 
 
 def _folder(entry: int) -> str:
@@ -69,12 +78,15 @@ class ArtifactWriter:
             self._add(self._by_digest[digest], data)
         return self._by_digest[digest]
 
-    def add_entry(self, name: str, graph_text: str, manifest: Manifest, report: Report) -> None:
+    def add_entry(
+        self, name: str, graph_text: str, manifest: Manifest, report: Report, premises: Premises
+    ) -> None:
         folder = _folder(len(self._entries))
         self._entries.append(name)
         self._add(f"{folder}graph.txt", graph_text.encode())
         self._add(f"{folder}manifest.json", manifest.model_dump_json().encode())
         self._add(f"{folder}report.json", report.model_dump_json().encode())
+        self._add(f"{folder}premises.json", premises.model_dump_json().encode())
 
     def finish(self, parts: Mapping[str, bytes]) -> None:
         for name, data in {**parts, "entries.json": json.dumps(self._entries).encode()}.items():
@@ -163,6 +175,8 @@ class ArtifactFile:
 
     @cached_property
     def generation(self) -> Generation | None:
+        from npucc.artifact.generation import Generation
+
         return self._model(GENERATION, Generation) if GENERATION in self._members else None
 
     @cached_property
@@ -171,7 +185,15 @@ class ArtifactFile:
 
     @cached_property
     def manifest(self) -> Manifest:
+        from npucc.artifact.manifest import Manifest
+
         return self._model(f"{self._folder}manifest.json", Manifest)
+
+    @property
+    def premises(self) -> Premises:
+        from npucc.artifact.premises import Premises
+
+        return self._model(f"{self._folder}premises.json", Premises)
 
     @property
     def graph_text(self) -> str:
@@ -179,6 +201,8 @@ class ArtifactFile:
 
     @cached_property
     def graph(self) -> Graph:
+        from npucc_ir.text import ParseError, parse_graph
+
         try:
             return parse_graph(self.graph_text)
         except ParseError as failure:

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from pydantic import BaseModel, ConfigDict
 
+from npucc.artifact.formats import FORMAT
 from npucc.artifact.signature import Signature
 from npucc.options import Options
 from npucc_ir.graph import Node
 from npucc_ir.ops import Cast, MaxPool, Op, Unit
 from npucc_ir.types import DType
 from npucc_targets.schema import Target
-
-# No format is fixed yet: an artifact opens only in a version that writes the same number.
-FORMAT = 0
 
 
 class Encoding(BaseModel):

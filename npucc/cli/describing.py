@@ -9,11 +9,8 @@ from typer import Argument, Option
 from npucc.artifact.container import ArtifactFile
 from npucc.cli import flags
 from npucc.cli.output import show, show_json
-from npucc.explain.artifact import inspect_artifact, inspection_view
 from npucc.explain.coloring import verdict
 from npucc.explain.tables import table, text
-from npucc.explain.target import target_view
-from npucc_targets.loading import load_target, target_names
 
 
 def inspect_command(
@@ -22,6 +19,8 @@ def inspect_command(
     json: flags.Json = False,
 ) -> None:
     """Show an artifact's inputs, outputs, options and size."""
+    from npucc.explain.artifact import inspect_artifact, inspection_view
+
     file = ArtifactFile.open(artifact)
     if ir:
         show(map(text, file.graph_text.splitlines()))
@@ -36,6 +35,9 @@ def targets_command(
     json: flags.Json = False,
 ) -> None:
     """List the targets, or describe one."""
+    from npucc.explain.target import target_view
+    from npucc_targets.loading import load_target, target_names
+
     targets = [load_target(each) for each in ([name] if name else target_names())]
     if json:
         show_json(targets[0] if name else targets)

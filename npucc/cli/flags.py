@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, wraps
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from npucc.entry_options import Task, WindowAttention
-from npucc.options import Allocator
-from npucc.quantization_options import Observer, Preset, Scheme
+from npucc.choices import Allocator, Observer, Preset, Scheme, Task, WindowAttention
 
 ArtifactPath = Annotated[Path, Argument(metavar="ARTIFACT", help="An .nxq file.")]
 Source = Annotated[
@@ -151,3 +153,68 @@ EntryName = Annotated[
     str | None, Option(metavar="NAME", help="The entry point (default: the first).")
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+@dataclass
+class CompileFlags:
+    """The flags of every command that compiles a SOURCE. Each is a keyword of `npucc.compile`."""
+
+    target: Target = None
+    inputs: Inputs = None
+    config: ConfigFile = None
+    calibration: Calibration = None
+    task: TaskName = None
+    shapes: Shapes = None
+    max_context: MaxContext = None
+    prefill_chunk: PrefillChunk = None
+    decode_window: DecodeWindow = None
+    window_attention: WindowAttentionName = None
+    image_size: ImageSizes = None
+    quant: Quant = None
+    preset: PresetName = None
+    error_budget: ErrorBudget = None
+    ignore: Ignores = None
+    override: Overrides = None
+    observer: ObserverName = None
+    percentile: Percentile = None
+    group_size: GroupSize = None
+    embedding_bits: EmbeddingBits = None
+    bias_correction: BiasCorrection = None
+    gptq: Gptq = None
+    smoothquant: SmoothQuant = None
+    smoothing_alpha: SmoothingAlpha = None
+    dynamic_activations: DynamicActivations = None
+    device: Device = None
+    memory_limit: MemoryLimit = None
+    allocator: AllocatorName = None
+    pin: Pins = None
+    tie: Ties = None
+    chips: Chips = None
+    max_segments: MaxSegments = None
+    core_mode: CoreMode = None
+    strict: Strict = None
+    disable_fold: DisableFold = None
+    drop_float_round_trips: DropRoundTrips = None
+    plugin: Plugins = None
+    trust: Trust = None
+
+
+@cache
+def _compile_parameters() -> dict[str, inspect.Parameter]:
+    parameters = inspect.signature(CompileFlags, eval_str=True).parameters
+    return {name: each.replace(kind=each.KEYWORD_ONLY) for name, each in parameters.items()}
+
+
+def with_compile_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds them to a command, whose parameter `given` then gets those that were set."""
+
+    @wraps(command)
+    def flagged(**arguments: Any) -> None:
+        shared = {name: arguments.pop(name) for name in _compile_parameters()}
+        command(**arguments, given={k: v for k, v in shared.items() if v not in (None, [])})
+
+    own = inspect.signature(command, eval_str=True).parameters.values()
+    parameters = [*(each for each in own if each.name != "given"), *_compile_parameters().values()]
+    flagged.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    flagged.__annotations__ = {each.name: each.annotation for each in parameters}
+    return flagged

@@ -5,20 +5,20 @@ from __future__ import annotations
 import io
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
-from npucc.cli import compiling, describing, exporting, running
+from npucc.cli import compiling, describing, explaining, exporting, running
 from npucc.cli.output import show_diagnostics
 from npucc_ir.diagnostics import Code, NpuccError, describe, diagnostic
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command("compile")(compiling.compile_command)
-app.command("explain-coloring")(compiling.explain_command)
+app.command("explain-coloring")(explaining.explain_command)
 app.command("run")(running.run_command)
 app.command("verify")(running.verify_command)
+app.command("diff")(explaining.diff_command)
 app.command("inspect")(describing.inspect_command)
 app.command("export")(exporting.export_command)
 app.command("targets")(describing.targets_command)
@@ -26,6 +26,8 @@ app.command("targets")(describing.targets_command)
 
 def _print_version(asked: bool) -> None:
     if asked:
+        from importlib.metadata import version
+
         print(f"npucc {version('npucc')}")
         raise typer.Exit
 

@@ -38,6 +38,10 @@ class Coloring:
     plan: Plan
     # If there are any, the plan leaves out the demands that they name, so that there is a report.
     errors: list[Diagnostic]
+    # `problem` is `unconstrained` under the `demands`.
+    unconstrained: Problem
+    demands: list[Demand]
+    taken_bytes: Sequence[int] | None
 
     def in_own_types(self) -> Coloring:
         """The same schedule, with slots for unquantized tensors. No chip need hold those."""
@@ -62,14 +66,16 @@ def color(
     state: Collection[Value] = (),
     taken_bytes: Sequence[int] | None = (),
     given: Mapping[Node, int] | None = None,
+    assumed: Collection[str] = (),
 ) -> Coloring:
     """`state` are the inputs that persist, and `given` the devices that are already decided.
 
     `taken_bytes` is what each chip already holds; None for a graph that no chip will run.
+    The NPU is taken to run whatever the selectors in `assumed` match.
     """
     nodes, target = graph.nodes, costs.target
     alike = prototypes(nodes)
-    standings = assess(alike, target, options, precisions.ignored, has_host_kernel)
+    standings = assess(alike, target, options, precisions.ignored, has_host_kernel, assumed)
     errors = missing_operators(standings, target, options.strict)
     values = [*graph.inputs, *(value for node in nodes for value in node.results)]
     legal = [standing.legal or (HOST,) for standing in standings.values()]
@@ -92,7 +98,19 @@ def color(
     chosen = solution.greedy if is_greedy else solution.best
     plan = chosen if isinstance(chosen, Plan) else plan_memory(problem, chosen)
     _require_valid(problem, plan)
-    return Coloring(nodes, values, standings, precisions, problem, solution, plan, errors)
+    return Coloring(
+        nodes,
+        values,
+        standings,
+        precisions,
+        problem,
+        solution,
+        plan,
+        errors,
+        unconstrained,
+        demands,
+        taken_bytes,
+    )
 
 
 def _given_demands(standings: Mapping[Node, Standing], given: Mapping[Node, int]) -> list[Demand]:
@@ -103,6 +121,7 @@ def _given_demands(standings: Mapping[Node, Standing], given: Mapping[Node, int]
             f"the decode step's share of {device_name(device)}",
             tuple(index for index, node in enumerate(standings) if given.get(node) == device),
             (device,),
+            is_inherited=True,
         )
         for device in sorted(set(given.values()))
     ]

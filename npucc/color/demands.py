@@ -17,6 +17,7 @@ class Demand:
     is_tie: bool = False
     max_segments: int | None = None
     capacities: tuple[int, ...] | None = None
+    is_inherited: bool = False  # from another entry point's plan
 
 
 def imposed(problem: Problem, demands: Sequence[Demand]) -> Problem:

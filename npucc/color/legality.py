@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import combinations
@@ -25,6 +25,7 @@ class Standing:
     npu_refusals: list[Refusal]
     host_refusal: str = ""
     is_host_work: bool = False  # `--strict` lets it be
+    is_guard_work: bool = False
     pins: list[Pin] = field(default_factory=list)
     ties: list[Tie] = field(default_factory=list)
     ignored_by: str = ""  # why it is kept in float, and so on the host
@@ -60,19 +61,22 @@ def assess(
     options: Options,
     ignored: Mapping[Node, str],
     has_host_kernel: Callable[[str], bool],
+    assumed: Collection[str] = (),
 ) -> dict[Node, Standing]:
     nodes = list(prototypes)
     guard_work, refusals_of = guard_work_of(nodes), cache(target.refusals)
     chips = tuple(range(NPU, NPU + options.chips))
+    granted = {node for selector in assumed for node in select(nodes, selector)}
     standings = {}
     for node in nodes:
-        refusals = refusals_of(prototypes[node])
+        refusals = [] if node in granted else refusals_of(prototypes[node])
         if node in guard_work:
             refusals = [Refusal("guards, and what only they use, are checked on the host")]
         standing = Standing(
             chips,
             refusals,
             is_host_work=node in guard_work or node.op.kind in target.host_work.ops,
+            is_guard_work=node in guard_work,
             ignored_by=ignored.get(node, ""),
         )
         if isinstance(node.op, ops.Opaque) and not has_host_kernel(node.op.target):
@@ -138,7 +142,8 @@ def _fault(
         return None
     if not standing.legal:
         remedy = (
-            f"register a CPU kernel for {node.op.label}, and load the file that does with --plugin"
+            f"register a CPU kernel for {node.op.label}, and load the file that does with"
+            " --plugin, or cut the graph before it with --outputs"
         )
         return Code.NO_DEVICE, f"can run on no device of {target.name}", remedy
     if not standing.devices:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+from npucc.color.blockers import rank_blockers
 from npucc.color.coloring import Coloring
 from npucc.color.problem import HOST, Segment, device_name
 from npucc.color.reasons import reasons
@@ -15,6 +16,7 @@ from npucc.report import (
     MemoryReport,
     NodeReport,
     OperatorReport,
+    RefusalReport,
     Report,
     SegmentReport,
     Summary,
@@ -45,6 +47,7 @@ def build_report(
         lower_bound_us=coloring.solution.lower_bound_ns / 1e3,
         gap=_share(plan.cost_ns - coloring.solution.lower_bound_ns, plan.cost_ns),
     )
+    blockers, all_lifted_gain_us = rank_blockers(coloring, options, [n.reason for n in nodes])
     return Report(
         target=costs.target.name,
         core_mode=costs.core_mode,
@@ -56,6 +59,8 @@ def build_report(
         memory=_memory(coloring),
         nodes=nodes,
         diagnostics=[*coloring.errors, *warnings, *_unproven(summary, options)],
+        blockers=blockers,
+        all_lifted_gain_us=all_lifted_gain_us,
     )
 
 
@@ -97,7 +102,8 @@ def _nodes(coloring: Coloring, options: Options) -> list[NodeReport]:
     why = reasons(coloring, greedy=options.allocator == "greedy")
     reports = []
     for index, node in enumerate(coloring.nodes):
-        module, *fused_modules = dict.fromkeys(site.module for site in node.origin.sites())
+        sites = node.origin.sites()
+        module, *fused_modules = dict.fromkeys(site.module for site in sites)
         precision = coloring.precisions.of(node) if plan.devices[index] != HOST else None
         has_weight = any(node.operands[i].is_constant for i in node.op.weight_axes)
         reports.append(
@@ -118,9 +124,19 @@ def _nodes(coloring: Coloring, options: Options) -> list[NodeReport]:
                 fused_modules=fused_modules,
                 folds=node.origin.folds(),
                 declined_folds=node.notes,
+                refusals=[
+                    RefusalReport(limit=each.cause, observed=each.observed, basis=each.basis)
+                    for each in coloring.standings[node].npu_refusals
+                ],
+                captured=_distinct(site.name for site in node.origin.sites(with_dropped=True)),
+                stored_modules=_distinct(site.stored_module for site in sites),
             )
         )
     return reports
+
+
+def _distinct(names: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(filter(None, names)))
 
 
 def _segment(coloring: Coloring, segment: Segment, reports: list[NodeReport]) -> SegmentReport:

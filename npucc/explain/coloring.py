@@ -1,20 +1,26 @@
-"""The views of a report: the summary, the segments, and the reason for each node."""
+"""The views of a report: the verdict, the segments, the blockers and the reason for each node."""
 
 from __future__ import annotations
 
-import re
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator
 
 from rich.console import RenderableType
 
-from npucc.explain.tables import device, table, text
-from npucc.report import UNPLACED, NodeReport, Report
-from npucc.selectors import Names, select_indices
+from npucc.explain.tables import device, listed, table, text
+from npucc.report import UNPLACED, Blocker, Latency, Report
 from npucc.units import duration, percent, size
 from npucc_ir.diagnostics import Code, count, location
 
-_MAX_SEGMENT_ROWS = 12
+_SHOWN_SEGMENTS = 5
+_SHOWN_BLOCKERS = 4
+_NOTABLE = 0.01  # a smaller share of the latency gets a shorter entry
+_OTHER_HOST_WORK = {
+    "illegal": "for guards",
+    "cost": "estimated to be faster there",
+    "ignored": "kept in float",
+    "capacity": "for lack of memory",
+}
 
 
 def verdict(report: Report) -> Iterator[RenderableType]:
@@ -45,6 +51,12 @@ def verdict(report: Report) -> Iterator[RenderableType]:
         f"estimated latency {duration(summary.estimated_us)}, {proof} (greedy:"
         f" {duration(summary.greedy_us)})"
     )
+    spent = Latency.of(report.segments).parts.items()
+    if summary.estimated_us:
+        shares = (
+            f"{k} {duration(us)} ({percent(us / summary.estimated_us)})" for k, us in spent if us
+        )
+        yield text(f"  {', '.join(shares)}")
     for chip in report.memory:
         parts = {
             "weights": chip.weight_bytes,
@@ -72,77 +84,75 @@ def operator_summary(report: Report) -> RenderableType:
     )
 
 
-def overview(report: Report) -> Iterator[RenderableType]:
-    """Every node is accounted for: those with the same device, op and reason share a row."""
+def overview(report: Report, everything: bool = False) -> Iterator[RenderableType]:
+    """One screen, however large the model, unless it is to show `everything`."""
     yield from verdict(report)
     yield ""
-    rows = [
-        (
-            n,
-            device(s.device),
-            s.nodes,
-            f"{s.first} .. {s.last}" if s.nodes > 1 else s.first,
-            duration(s.compute_us),
-            *(duration(us) if us else "" for us in (s.transfer_us, s.launch_us)),
-        )
-        for n, s in enumerate(report.segments[:_MAX_SEGMENT_ROWS])
-    ]
+    yield from _segments(report, len(report.segments) if everything else _SHOWN_SEGMENTS)
+    yield ""
+    yield from blocker_lines(report, len(report.blockers) if everything else _SHOWN_BLOCKERS)
+    blocked = {name for blocker in report.blockers for name in blocker.nodes}
+    others = Counter(
+        _OTHER_HOST_WORK.get(node.reason.kind, node.reason.kind)
+        for node in report.nodes
+        if node.device == "host" and node.name not in blocked
+    )
+    if others:
+        kinds = ", ".join(f"{number:,} {why}" for why, number in others.most_common())
+        yield text(f"{'also ' * bool(blocked)}on the host: {kinds}")
+
+
+def _segments(report: Report, most: int) -> Iterator[RenderableType]:
+    """If they are too many, the slowest, in their order."""
+    numbered = list(enumerate(report.segments))
+    numbered.sort(key=lambda pair: -(pair[1].compute_us + pair[1].transfer_us + pair[1].launch_us))
     yield table(
-        ["segment>", "device", "nodes>", "from .. to", "compute>", "transfers>", "launch>"], rows
+        ["segment>", "device", "nodes>", "from .. to", "compute>", "transfers>", "launch>"],
+        (
+            (
+                n,
+                device(s.device),
+                s.nodes,
+                f"{s.first} .. {s.last}" if s.nodes > 1 else s.first,
+                duration(s.compute_us),
+                *(duration(us) if us else "" for us in (s.transfer_us, s.launch_us)),
+            )
+            for n, s in sorted(numbered[:most], key=lambda pair: pair[0])
+        ),
     )
-    if len(report.segments) > len(rows):
-        yield text(f"and {len(report.segments) - len(rows)} more segments")
-    groups: dict[tuple[str, ...], list[NodeReport]] = defaultdict(list)
-    for node in report.nodes:
-        cause = node.reason.text if node.reason.kind != "cost" else ""
-        is_detailed = node.reason.kind == "illegal"
-        groups[
-            node.device, node.reason.kind, cause, *([node.source] if is_detailed else [])
-        ].append(node)
-    for key in sorted(groups, key=lambda key: (key[0].startswith("npu"), key[0] != UNPLACED)):
-        yield ""
-        yield from _group(groups[key])
+    if len(numbered) > most:
+        yield text(f"and {count(len(numbered) - most, 'quicker segment')}")
 
 
-def _group(nodes: list[NodeReport]) -> Iterator[RenderableType]:
-    first = nodes[0]
-    kinds = list(dict.fromkeys(node.op for node in nodes))
-    names = ", ".join(node.name for node in nodes[:3]) + (", ..." if len(nodes) > 3 else "")
-    what = (
-        f"{len(nodes)} x {kinds[0]} ({names})"
-        if len(kinds) == 1
-        else f"{count(len(nodes), 'operator')} ({', '.join(kinds)})"
-    )
-    yield device(first.device) + text(f"  {what}", "default")
-    if len({node.source for node in nodes}) == 1:
-        yield text(
-            f"  in {location(module_pattern([node.module for node in nodes]), first.source)}"
-        )
-    reason = first.reason.text
-    if first.reason.kind == "cost" and len(nodes) > 1:
-        reason = (
-            "the plan is estimated to be fastest with them here, counting transfers and launches"
-        )
-    yield text(f"  {first.reason.kind}: {reason}")
+def blocker_lines(report: Report, most: int = _SHOWN_BLOCKERS) -> Iterator[RenderableType]:
+    if not report.blockers:
+        yield text("no blockers: no limit and no flag keeps work off the NPU")
+        return
+    yield text("blockers, by the estimated latency that lifting each would win", "bold")
+    for rank, blocker in enumerate(report.blockers[:most], 1):
+        what = f"{len(blocker.nodes):,} x {listed(blocker.ops, 3)}: {blocker.cause}"
+        yield text(f"{rank:>2}. ") + text(_gain(blocker, report), "bold") + text(f"  {what}")
+        yield text(f"    in   {location(blocker.modules, blocker.source)}")
+        if (
+            blocker.npu_segments is not None
+            and blocker.gain_us >= _NOTABLE * report.summary.estimated_us
+        ):
+            segments = f"NPU segments {report.summary.npu_segments} -> {blocker.npu_segments}"
+            removed = blocker.gain_if_removed_us
+            without = f"; a model without it wins {duration(removed)}" if removed else ""
+            yield text(f"    then {segments}{without}")
+        yield text(f"    fix  {blocker.remedy}")
+    notes = [f"and {len(report.blockers) - most:,} more"] * (len(report.blockers) > most)
+    if len(report.blockers) > 1 and report.all_lifted_gain_us is not None:
+        notes.append(f"lifting all together wins {duration(report.all_lifted_gain_us)}")
+    yield from [text("; ".join(notes))] * bool(notes)
 
 
-def module_pattern(modules: Sequence[str]) -> str:
-    """`layers.0.mlp` to `layers.27.mlp` as `layers.{0..27}.mlp`."""
-    distinct = list(dict.fromkeys(modules))
-    split = [re.split(r"\b(\d+)\b", module) for module in distinct]
-    if len({tuple(parts[::2]) for parts in split}) > 1:
-        return f"{distinct[0] or '<model>'} and {count(len(distinct) - 1, 'other module')}"
-
-    def merged(alternatives: tuple[str, ...]) -> str:
-        if len(set(alternatives)) == 1:
-            return alternatives[0]
-        numbers = sorted(set(map(int, alternatives)))
-        is_run = numbers == list(range(numbers[0], numbers[-1] + 1))
-        return (
-            f"{{{numbers[0]}..{numbers[-1]}}}" if is_run else f"{{{','.join(map(str, numbers))}}}"
-        )
-
-    return "".join(map(merged, zip(*split, strict=True)))
+def _gain(blocker: Blocker, report: Report) -> str:
+    if blocker.npu_segments is None:
+        return f"roughly {duration(blocker.gain_us)} (not solved for)"
+    share = percent(abs(blocker.gain_us) / (report.summary.estimated_us or 1))
+    return f"{duration(blocker.gain_us)} ({share})"
 
 
 def node_lines(report: Report) -> Iterator[RenderableType]:
@@ -155,28 +165,3 @@ def node_lines(report: Report) -> Iterator[RenderableType]:
             + device(node.device)
             + text(f"  {node.reason.kind}: {node.reason.text}  in {where}")
         )
-
-
-def selected(report: Report, selector: str) -> list[NodeReport]:
-    names = [Names(node.name, node.op, [node.module, *node.fused_modules]) for node in report.nodes]
-    return [report.nodes[index] for index in select_indices(names, selector)]
-
-
-def node_details(node: NodeReport) -> Iterator[RenderableType]:
-    yield text(
-        f"{node.name}  {node.op}  {', '.join(node.operands)} ->"
-        f" {', '.join(node.results) or 'nothing'}",
-        "bold",
-    )
-    rows = [
-        ("in", location(node.module, node.source)),
-        (
-            "on",
-            f"{node.device}, segment {node.segment}, an estimated {duration(node.estimated_us)}",
-        ),
-        ("why", f"{node.reason.kind}: {node.reason.text}"),
-        ("fuses", ", ".join(filter(None, node.fused_modules))),
-        ("folds", ", ".join(node.folds)),
-        *(("not", f"{rule}: {why}") for rule, why in node.declined_folds.items()),
-    ]
-    yield from (text(f"  {label:<6}{content}") for label, content in rows if content)

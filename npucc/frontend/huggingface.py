@@ -9,7 +9,7 @@ from typing import Any
 
 import transformers
 
-from npucc.entry_options import Task
+from npucc.choices import Task
 from npucc.frontend import checkpoint, compressed
 from npucc.frontend.empty_models import without_weights
 from npucc.frontend.made_up_inputs import InputMaker

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from npucc.artifact.foreign import refuse_vendor_file
-from npucc.entry_options import Task
+from npucc.choices import Task
 from npucc.examples import build_example
 from npucc.frontend import model_files
 from npucc.frontend.interpreted import Interpreted

@@ -1,0 +1,175 @@
+"""What keeps work off the NPU, ranked by solving the problem again without each cause."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from shlex import quote
+
+from npucc.color.coloring import Coloring
+from npucc.color.demands import Demand, imposed
+from npucc.color.legality import Standing
+from npucc.color.moves import Moves
+from npucc.color.problem import HOST, NPU, Schedule
+from npucc.color.solver import NoPlan, solve
+from npucc.module_paths import module_pattern
+from npucc.options import Options
+from npucc.report import Blocker, Reason, ReasonKind
+from npucc_ir import ops
+from npucc_ir.graph import Node
+
+# A compile stays near-linear: the larger the graph, the fewer causes are solved for.
+_SOLVED_TASKS = 60_000
+_FEWEST_SOLVES, _MOST_SOLVES = 2, 24
+_SOLVES_WHEN_FULL = 4  # pricing memory takes dozens of cuts
+
+
+@dataclass(frozen=True)
+class _Cause:
+    kind: ReasonKind
+    text: str
+    remedy: str
+    tasks: Sequence[int]
+    demand: Demand | None = None  # lifting drops it, or else makes the tasks legal
+
+
+def rank_blockers(
+    coloring: Coloring, options: Options, reasons: Sequence[Reason]
+) -> tuple[list[Blocker], float | None]:
+    """The blockers, costliest first, and what lifting all of them together would win."""
+    causes = [*_refusals(coloring, options), *_demands(coloring, reasons)]
+    if not causes:
+        return [], None
+    lifter, moves = _Lifter(coloring, options), Moves(coloring.problem, coloring.plan.devices)
+    guessed = [(_guess_ns(coloring, moves, cause), cause) for cause in causes]
+    guessed.sort(key=lambda pair: (pair[1].demand is None, -pair[0]))
+    blockers = []
+    for rank, (guess_ns, cause) in enumerate(guessed):
+        plan = lifter.without([cause]) if rank < lifter.affordable else None
+        gain_ns = lifter.gain_ns(plan) if plan else guess_ns
+        nodes = [coloring.nodes[task] for task in cause.tasks]
+        sources = {node.origin.site.source for node in nodes}
+        own_ns = sum(
+            coloring.problem.tasks[task].cost_ns(plan.devices[task] if plan else NPU)
+            for task in cause.tasks
+        )
+        blockers.append(
+            Blocker(
+                kind=cause.kind,
+                cause=cause.text,
+                ops=list(dict.fromkeys(node.op.label for node in nodes)),
+                nodes=[node.name for node in nodes],
+                modules=module_pattern(node.origin.site.module for node in nodes),
+                source=sources.pop() if len(sources) == 1 else "",
+                gain_us=gain_ns / 1e3,
+                gain_if_removed_us=(gain_ns + own_ns) / 1e3 if cause.kind == "illegal" else None,
+                npu_segments=plan.launches if plan else None,
+                remedy=cause.remedy,
+            )
+        )
+    blockers.sort(key=lambda each: (each.npu_segments is None, -each.gain_us))
+    if len(causes) == 1:
+        return blockers, blockers[0].gain_us
+    together = lifter.without(causes)
+    return blockers, lifter.gain_ns(together) / 1e3 if together else None
+
+
+class _Lifter:
+    """Solves without CP-SAT, and so compares with a plan that was found without it too."""
+
+    def __init__(self, coloring: Coloring, options: Options) -> None:
+        self._coloring, self._is_greedy = coloring, options.allocator == "greedy"
+        self._demands = [demand for demand in coloring.demands if not demand.is_inherited]
+        is_cut = coloring.solution.unlimited == [d != HOST for d in coloring.plan.devices]
+        is_plain = (is_cut or self._is_greedy) and len(self._demands) == len(coloring.demands)
+        self._before_ns = ((None if is_plain else self.without([])) or coloring.plan).cost_ns
+        self.affordable = min(
+            max(_SOLVED_TASKS // len(coloring.nodes), _FEWEST_SOLVES), _MOST_SOLVES
+        )
+        if sum(coloring.problem.weights) > min(coloring.problem.capacities):
+            self.affordable = min(self.affordable, _SOLVES_WHEN_FULL)
+
+    def without(self, causes: Sequence[_Cause]) -> Schedule | None:
+        stated = self._coloring.unconstrained
+        tasks = list(stated.tasks)
+        for task in (task for cause in causes if not cause.demand for task in cause.tasks):
+            tasks[task] = tasks[task]._replace(devices=(HOST, *stated.chips))
+        kept = [d for d in self._demands if not any(d is cause.demand for cause in causes)]
+        solution = solve(imposed(replace(stated, tasks=tasks), kept), work=0)
+        if isinstance(solution, NoPlan):
+            return None
+        return solution.greedy if self._is_greedy else solution.best
+
+    def gain_ns(self, plan: Schedule) -> int:
+        """More freedom can mislead greedy, but the optimal allocator could keep its plan."""
+        gain = self._before_ns - plan.cost_ns
+        return gain if self._is_greedy else max(gain, 0)
+
+
+def _guess_ns(coloring: Coloring, moves: Moves, cause: _Cause) -> int:
+    """From moving each node alone, all others staying where they are."""
+    problem = coloring.problem
+    gains = (
+        problem.tasks[task].host_ns
+        - problem.tasks[task].npu_ns
+        - moves.transfer_ns(task, NPU)
+        - moves.launches(task, NPU) * problem.launch_ns
+        for task in cause.tasks
+        if coloring.plan.devices[task] == HOST
+    )
+    return sum(max(gain, 0) for gain in gains)
+
+
+def _refusals(coloring: Coloring, options: Options) -> Iterator[_Cause]:
+    """A line of source that the NPU refuses for one reason is one cause, in all its layers."""
+    ignores = {f"by --ignore {selector}" for selector in options.ignore}
+    alike: dict[tuple[str, ...], list[int]] = defaultdict(list)
+    for task, (node, standing) in enumerate(coloring.standings.items()):
+        if standing.npu_refusals and not standing.is_guard_work:
+            limits = (refusal.cause for refusal in standing.npu_refusals)
+            alike[node.op.label, node.origin.site.source, *limits].append(task)
+        elif standing.ignored_by in ignores and not standing.is_guard_work:
+            alike[standing.ignored_by,].append(task)
+    for tasks in alike.values():
+        standing = coloring.standings[node := coloring.nodes[tasks[0]]]
+        if standing.npu_refusals:
+            yield _Cause("illegal", standing.npu_text, _remedy(node, standing), tasks)
+        else:
+            remedy = "narrow the selector, or try --override SELECTOR=w8a16 in its place"
+            yield _Cause("ignored", f"kept in float {standing.ignored_by}", remedy, tasks)
+
+
+def _remedy(node: Node, standing: Standing) -> str:
+    what_if = f"--assume-supported {quote(node.op.label)} shows the outcome"
+    if standing.is_host_work:
+        return f"it is the target's own host work; {what_if}"
+    if node.notes:
+        rule, why = next(reversed(node.notes.items()))
+        return f"the fold {rule} would replace it, but {why}"
+    if isinstance(node.op, ops.Opaque) and node.op.checks_shape:
+        return "its result's shape depends on data: use a mask of fixed shape, as torch.where does"
+    if any(refusal.observed for refusal in standing.npu_refusals):
+        return f"change the operands to meet that limit; {what_if}"
+    return f"rewrite it in the target's operators; {what_if}"
+
+
+def _demands(coloring: Coloring, reasons: Sequence[Reason]) -> Iterator[_Cause]:
+    def held_by(kind: ReasonKind, among: Sequence[int]) -> list[int]:
+        return [task for task in among if reasons[task].kind == kind]
+
+    everything = range(len(reasons))
+    for demand in coloring.demands:
+        kind: ReasonKind
+        if demand.capacities:
+            kind, among = "capacity", list(everything)
+            remedy = "make room with a narrower --quant, or with more --chips"
+        elif demand.max_segments is not None:
+            kind, among = "segment-limit", list(everything)
+            remedy = "raise the limit, or lift the blockers that split the graph"
+        else:
+            kind, among = "tied" if demand.is_tie else "pinned", list(demand.tasks)
+            remedy = "drop it, or narrow its selector"
+        tasks = held_by(kind, among)
+        if not demand.is_inherited and any(coloring.plan.devices[t] == HOST for t in tasks):
+            yield _Cause(kind, demand.text, remedy, tasks, demand)
