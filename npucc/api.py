@@ -8,7 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from npucc.artifact.container import ArtifactFile, replacing
+from npucc.artifact.archive import replacing
+from npucc.artifact.container import ArtifactFile
 from npucc.plugins import Plugins, load_plugins
 from npucc.report import Report
 from npucc_ir.diagnostics import Code, error

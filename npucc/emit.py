@@ -9,6 +9,7 @@ from importlib.metadata import version
 import torch
 from torch import Tensor
 
+from npucc.artifact.archive import ArchiveWriter
 from npucc.artifact.container import ArtifactWriter
 from npucc.artifact.manifest import (
     Manifest,
@@ -55,7 +56,7 @@ def emit(
     smoothed = quantization.smoothed if quantization else {}
     encodings = quantization.activations() if quantization else {}
     stored = {
-        key: _store_quantized(writer, quantized[key]())
+        key: store_quantized(writer, quantized[key]())
         for key in progress.track(quantized, "write weights")
     }
     manifest = Manifest(
@@ -68,14 +69,14 @@ def emit(
         arenas=_arenas(coloring if quantization else coloring.in_own_types()),
         encodings={value.name: encoding for value, encoding in encodings.items()},
         constants={
-            value.name: _store(writer, evaluate(value))
+            value.name: store_tensor(writer, evaluate(value))
             for value in progress.track(plain, "write constants")
         },
         npu_constants={key: each for key, each in stored.items() if isinstance(each, NpuConstant)},
         weights={key: each for key, each in stored.items() if isinstance(each, StoredWeight)},
         integer_tables=[node.name for node in tables],
-        smoothed={v.name: (axis, _store(writer, by)) for v, (axis, by) in smoothed.items()},
-        initial_state=[_store(writer, evaluate(value)) for value in program.initial_state],
+        smoothed={v.name: (axis, store_tensor(writer, by)) for v, (axis, by) in smoothed.items()},
+        initial_state=[store_tensor(writer, evaluate(value)) for value in program.initial_state],
     )
     return graph_text, manifest
 
@@ -126,19 +127,20 @@ def _arenas(coloring: Coloring) -> dict[str, StoredArena]:
     }
 
 
-def _store(writer: ArtifactWriter, tensor: Tensor) -> Stored:
+def store_tensor(writer: ArchiveWriter, tensor: Tensor) -> Stored:
     flat = tensor.resolve_conj().resolve_neg().reshape(-1)
     flat = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
     member = writer.add_tensor(flat.view(torch.uint8).numpy().data)
     return Stored(member=member, dtype=type_of(tensor).dtype, shape=tuple(tensor.shape))
 
 
-def _store_quantized(
-    writer: ArtifactWriter, held: IntegerWeight | Quantized
+def store_quantized(
+    writer: ArchiveWriter, held: IntegerWeight | Quantized
 ) -> StoredWeight | NpuConstant:
     if isinstance(held, Quantized):
-        return NpuConstant(codes=_store(writer, held.codes), encoding=held.encoding)
+        return NpuConstant(codes=store_tensor(writer, held.codes), encoding=held.encoding)
     parts = {
-        k: _store(writer, v) if isinstance(v, Tensor) else v for k, v in held._asdict().items()
+        k: store_tensor(writer, v) if isinstance(v, Tensor) else v
+        for k, v in held._asdict().items()
     }
     return StoredWeight.model_validate(parts)

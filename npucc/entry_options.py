@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, model_validator
 
 from npucc.choices import Task, WindowAttention
-from npucc.quantization_options import any_case
+from npucc.quantization_options import any_case, one_or_many
 
 _FOR_GENERATING = (
     "max_context",
@@ -56,6 +56,18 @@ def _shapes(given: Any) -> Any:
     )
 
 
+def split_selectors(text: str) -> list[str]:
+    """At commas, except inside a pattern's brackets."""
+    return [part.strip() for part in re.split(r",(?![^{\[]*[}\]])", text)]
+
+
+def _selectors(given: Any) -> Any:
+    given = one_or_many(given)
+    if not (isinstance(given, list | tuple) and all(isinstance(each, str) for each in given)):
+        return given
+    return [selector for each in given for selector in split_selectors(each)]
+
+
 Images = Annotated[tuple[tuple[PositiveInt, PositiveInt], ...], BeforeValidator(_images)]
 Shapes = Annotated[dict[str, tuple[PositiveInt, ...]], BeforeValidator(_shapes)]
 
@@ -65,6 +77,7 @@ class EntryOptions(BaseModel):
 
     task: Annotated[Task | None, BeforeValidator(any_case)] = None
     shapes: Annotated[tuple[Shapes, ...], BeforeValidator(_each)] = ()
+    outputs: Annotated[tuple[str, ...], BeforeValidator(_selectors)] = ()
     max_context: Annotated[int, Field(ge=2, le=1 << 24)] | None = None
     prefill_chunk: Annotated[int, Field(ge=1, le=8192)] = 64
     decode_window: Annotated[int, Field(ge=2, le=8192)] | None = None
@@ -73,12 +86,10 @@ class EntryOptions(BaseModel):
 
     @model_validator(mode="after")
     def _for_one_task(self) -> Self:
-        if self._asked_of_generating and (self.shapes or self.task == "forward"):
+        if self._asked_of_generating and (self.shapes or self.outputs or self.task == "forward"):
             flag = self._asked_of_generating[0].replace("_", "-")
-            raise ValueError(
-                f"--{flag} is for generating, and doesn't go with"
-                f" {'--shapes' if self.shapes else '--task forward'}"
-            )
+            other = "--shapes" if self.shapes else "--outputs" if self.outputs else "--task forward"
+            raise ValueError(f"--{flag} is for generating, and doesn't go with {other}")
         return self
 
     @property
@@ -93,4 +104,6 @@ class EntryOptions(BaseModel):
     @property
     def wanted_task(self) -> Task | None:
         """None if nothing that was given implies one."""
-        return "generate" if self._asked_of_generating else "forward" if self.shapes else self.task
+        if self._asked_of_generating:
+            return "generate"
+        return "forward" if self.shapes or self.outputs else self.task

@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 
 from npucc.choices import Allocator
 from npucc.color.problem import HOST, device_name
-from npucc.entry_options import EntryOptions
+from npucc.entry_options import EntryOptions, split_selectors
 from npucc.quantization_options import QuantizationOptions, any_case, one_or_many
 from npucc_ir.diagnostics import Code, count, error
 from npucc_targets.cost import CostModel
@@ -138,8 +138,7 @@ class Options(EntryOptions, QuantizationOptions):
 
 
 def _parse_tie(tie: Any) -> Any:
-    if isinstance(tie, str):  # a comma inside a pattern's brackets belongs to the pattern
-        tie = [part.strip() for part in re.split(r",(?![^{\[]*[}\]])", tie)]
+    tie = split_selectors(tie) if isinstance(tie, str) else tie
     return {"selectors": tie} if isinstance(tie, list | tuple) else tie
 
 

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from npucc.artifact.container import ArtifactFile
-from npucc.artifact.signature import name_arguments
-from npucc.frontend.capture import positional_names
 from npucc.frontend.preparing import Preparer
+from npucc.nir.stored_graph import StoredGraph
 from npucc.quant.files import read_samples
 from npucc.quant.resources import single_threaded_kernels
 from npucc.quant.samples import hold_samples
@@ -42,9 +41,9 @@ def run(job: Job) -> Result:
 def _forward(stages: Stages) -> Result:
     """A dry run stops after coloring, up to which no weight's value is read."""
     source, config = stages.job.source, stages.job.config
-    example = name_arguments(
-        positional_names(source.model.forward, len(source.args)), source.args, source.kwargs
-    )
+    example = source.example
+    if isinstance(source.model, StoredGraph) and not config.dry_run:
+        source.model.parsed.require_values()
     variants = Variants(example, [source.completed(each) for each in config.shapes])
 
     programs = {name: stages.program(*variants.call(name, len(source.args))) for name in variants}

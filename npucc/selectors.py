@@ -26,15 +26,22 @@ class Names(NamedTuple):
 
 
 def names_of(node: Node, selector: str) -> Names:
+    """All that was folded away is walked through only if the selector asks for it."""
     if selector.startswith(_CAPTURED):
         return Names("", "", (), [site.name for site in node.origin.sites(with_dropped=True)])
     paths = [path for site in node.origin.sites() for path in (site.module, site.stored_module)]
     return Names(node.name, node.op.label, paths)
 
 
-def select(nodes: Sequence[Node], selector: str) -> list[Node]:
+def select(nodes: Sequence[Node], selector: str, or_captured: bool = False) -> list[Node]:
+    if (
+        or_captured
+        and not matches_any(nodes, selector)
+        and matches_any(nodes, _CAPTURED + selector)
+    ):
+        selector = _CAPTURED + selector
     return [
-        nodes[index] for index in select_indices([names_of(n, selector) for n in nodes], selector)
+        nodes[n] for n in select_indices([names_of(each, selector) for each in nodes], selector)
     ]
 
 

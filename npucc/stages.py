@@ -9,18 +9,19 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from npucc.artifact.container import ArtifactFile, ArtifactWriter, replacing
+from npucc.artifact.archive import replacing
+from npucc.artifact.container import ArtifactFile, ArtifactWriter
 from npucc.color.again import premises_of
 from npucc.color.coloring import Coloring, color
 from npucc.color.problem import HOST
 from npucc.color.reporting import build_report
 from npucc.config import Config
+from npucc.cutting import cut_at
 from npucc.emit import emit
 from npucc.explain.case import Case, Grounds
 from npucc.fold.driver import FoldContext
 from npucc.fold.passes import fold
-from npucc.frontend.capture import capture
-from npucc.frontend.importer import Program, import_capture
+from npucc.frontend.importer import Program
 from npucc.frontend.sources import Loaded
 from npucc.options import Options
 from npucc.precision import PrecisionPlan
@@ -97,14 +98,15 @@ class Stages:
         """Capture a call of the model, or of `forward` which uses it, and fold it."""
         source, stage = self.job.source, self.job.progress.stage
         with stage("capture"):
-            captured = capture(source.model, args, kwargs, forward)
-            program = import_capture(captured)
-            source.annotate(program.graph)
+            program, warnings = source.capture(args, kwargs, forward)
             self._after_pass("import", program.graph)
         with stage("fold"):
             context = FoldContext(self.job.target, self.options.drop_float_round_trips)
             fold(program.graph, context, self.options.disable_fold, self._after_pass)
-        self.warnings += captured.warnings + context.warnings()
+        self.warnings += [*warnings, *context.warnings()]
+        if self.options.outputs:
+            cut_at(program, self.options.outputs)
+            self._after_pass("cut", program.graph)
         return program
 
     def _after_pass(self, name: str, graph: Graph) -> None:
@@ -139,7 +141,14 @@ class Stages:
 
         def colored(precisions: PrecisionPlan) -> Coloring:
             return color(
-                graph, self.costs, options, precisions, has_host_kernel, state, taken_bytes, given
+                graph,
+                self.costs,
+                options,
+                precisions,
+                self._runs_on_host,
+                state,
+                taken_bytes,
+                given,
             )
 
         with self.job.progress.stage("color"):
@@ -148,6 +157,11 @@ class Stages:
         if entry.coloring.errors:
             raise NpuccError(*entry.coloring.errors, report=self.reports({"": entry})[""])
         return entry
+
+    def _runs_on_host(self, operator: str) -> bool:
+        """A saved graph is colored as it would be where it was captured."""
+        is_promised = self.job.config.dry_run and operator in self.job.source.host_kernels
+        return is_promised or has_host_kernel(operator)
 
     @property
     def resources(self) -> Resources:

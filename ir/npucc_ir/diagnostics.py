@@ -26,6 +26,7 @@ class Code(StrEnum):
     UNSAFE_FILE = "E007"
     PAST_LIMIT = "E008"
     VENDOR_FILE = "E009"
+    NOT_REPRODUCED = "E020"
     INTERNAL = "E099"
 
     FORWARD_RAISED = "E101"
@@ -56,6 +57,7 @@ class Code(StrEnum):
     WRITE_FAILED = "E402"
     MISSING_CUSTOM_OPS = "E403"
     DRY_RUN = "E404"
+    VALUES_KEPT = "N410"
     NOT_EXPORTABLE = "E405"
 
     BAD_INPUT = "E501"
@@ -63,6 +65,7 @@ class Code(StrEnum):
     KERNEL_FAILED = "E503"
     MISMATCH = "E504"
     RESIZED = "N501"
+    OUTPUTS_ONLY = "N510"
 
     @property
     def severity(self) -> Severity:

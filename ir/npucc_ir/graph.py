@@ -123,6 +123,7 @@ class Graph:
     def __init__(self) -> None:
         self.inputs: list[Value] = []
         self.outputs: list[Value] = []
+        self.on_replace: Callable[[Value, Value], None] | None = None  # told the old and the new
         self._first: Node | None = None
         self._last: Node | None = None
 
@@ -168,6 +169,8 @@ class Graph:
             following._prior = prior
 
     def replace_uses(self, old: Value, new: Value, *, sparing: Node | None = None) -> None:
+        if self.on_replace:
+            self.on_replace(old, new)
         for user in [user for user in old.users if user is not sparing]:
             positions = old.users.pop(user)
             for position in positions:

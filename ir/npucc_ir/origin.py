@@ -46,6 +46,8 @@ class Origin:
         """Every call that this node stands for, its own first."""
         return list(dict.fromkeys(origin.site for origin in self._walk(with_dropped)))
 
-    def folds(self) -> list[str]:
+    def folds(self, *, with_dropped: bool = False) -> list[str]:
         """The rules that made this node, the latest first."""
-        return list(dict.fromkeys(origin.fold for origin in self._walk(False) if origin.fold))
+        return list(
+            dict.fromkeys(origin.fold for origin in self._walk(with_dropped) if origin.fold)
+        )

@@ -18,7 +18,7 @@ Source = Annotated[
     str,
     Argument(
         metavar="SOURCE",
-        help="A Hugging Face id or folder, file.py:function, example:NAME, or .onnx or .pt2 file.",
+        help="A Hugging Face id or folder, file.py:function, example:NAME, .onnx, .pt2 or .nir.",
     ),
 ]
 Target = Annotated[
@@ -137,6 +137,9 @@ Shapes = Annotated[
     list[str] | None,
     _entry(metavar="NAME=1x3x224x224[,...]", help="A variant for inputs of these sizes."),
 ]
+Outputs = Annotated[
+    list[str] | None, _entry(metavar="SELECTOR[,...]", help="End the graph at these nodes.")
+]
 MaxContext = Annotated[int | None, _entry(help="The tokens that the cache holds (default 1024).")]
 PrefillChunk = Annotated[
     int | None, _entry(help="The tokens that one prefill call reads (default 64).")
@@ -165,6 +168,7 @@ class CompileFlags:
     calibration: Calibration = None
     task: TaskName = None
     shapes: Shapes = None
+    outputs: Outputs = None
     max_context: MaxContext = None
     prefill_chunk: PrefillChunk = None
     decode_window: DecodeWindow = None

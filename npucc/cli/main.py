@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from npucc.cli import compiling, describing, explaining, exporting, running
+from npucc.cli import compiling, describing, explaining, exporting, running, sharing, verifying
 from npucc.cli.output import show_diagnostics
 from npucc_ir.diagnostics import Code, NpuccError, describe, diagnostic
 
@@ -17,7 +17,9 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command("compile")(compiling.compile_command)
 app.command("explain-coloring")(explaining.explain_command)
 app.command("run")(running.run_command)
-app.command("verify")(running.verify_command)
+app.command("verify")(verifying.verify_command)
+app.command("parse")(sharing.parse_command)
+app.command("reduce")(sharing.reduce_command)
 app.command("diff")(explaining.diff_command)
 app.command("inspect")(describing.inspect_command)
 app.command("export")(exporting.export_command)

@@ -1,4 +1,4 @@
-"""`npucc run` and `npucc verify`. They load torch only once they are called."""
+"""`npucc run`. It loads torch only once it is called."""
 
 from __future__ import annotations
 
@@ -9,11 +9,9 @@ import typer
 from typer import Option
 
 import npucc
-from npucc.artifact.container import ArtifactFile
 from npucc.cli import flags
-from npucc.cli.output import show, show_diagnostics, show_json
-from npucc.explain.tables import table, text
-from npucc.plugins import load_plugins
+from npucc.cli.output import show
+from npucc.explain.tables import table
 
 _SHOWN_VALUES = 6
 
@@ -91,48 +89,3 @@ def run_command(
             (name, type_of(tensor), " ".join(values + ["..."] * (tensor.numel() > _SHOWN_VALUES)))
         )
     show(table(["output", "type", "simulated values"], rows))
-
-
-def verify_command(
-    artifact: flags.ArtifactPath,
-    source: flags.Source,
-    inputs: flags.Inputs = None,
-    tolerance: Annotated[
-        float | None,
-        Option(min=0, help="The relative RMS error to allow (default: 0.1 if quantized)."),
-    ] = None,
-    plugin: flags.Plugins = None,
-    trust: flags.Trust = None,
-    json: flags.Json = False,
-) -> None:
-    """Compare the simulated artifact with its source model. Exits with 1 past the tolerance."""
-    file = ArtifactFile.open(artifact)  # a bad file is reported before the model is loaded
-
-    from npucc.frontend.sources import resolve
-    from npucc.verify import verify
-
-    load_plugins(plugin or ())
-    shapes = [{value.name: value.shape for value in file.graph.inputs}]  # for inputs to be made up
-    # Its file may define the custom operators too.
-    model = resolve(source, inputs=inputs, shapes=shapes, trust=bool(trust))
-    result = verify(npucc.load(artifact), model, tolerance)
-    if json:
-        show_json(result)
-    else:
-        rows = [
-            (
-                c.name,
-                f"{c.max_abs_error:.3g}",
-                f"{c.relative_error:.3g}",
-                f"{c.cosine:.6f}",
-                "ok" if c.passed else "FAILED",
-            )
-            for c in result.outputs
-        ]
-        show(table(["output", "max error>", "relative error>", "cosine>", ""], rows))
-        if result.passed:
-            show(
-                "", text("the simulated artifact matches its source within the tolerance", "green")
-            )
-    show_diagnostics(result.diagnostics)
-    raise typer.Exit(0 if result.passed else 1)

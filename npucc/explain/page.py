@@ -9,7 +9,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from npucc.artifact.container import replacing
+from npucc.artifact.archive import replacing
 from npucc.color.coloring import Coloring
 from npucc.color.problem import device_name
 from npucc.explain.case import Case

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
-from npucc.artifact.container import ArtifactFile, replacing
+from npucc.artifact.archive import replacing
+from npucc.artifact.container import ArtifactFile
 from npucc.artifact.manifest import Encoding, Manifest
 from npucc.export.operators import SPELLINGS
 from npucc.export.segment import SegmentWriter, boundary, caches, updated

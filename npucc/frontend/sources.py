@@ -14,13 +14,19 @@ import torch
 from torch import Tensor, nn
 
 from npucc.artifact.foreign import refuse_vendor_file
+from npucc.artifact.signature import name_arguments
 from npucc.choices import Task
 from npucc.examples import build_example
 from npucc.frontend import model_files
+from npucc.frontend.capture import capture, positional_names
+from npucc.frontend.importer import Program, import_capture
 from npucc.frontend.interpreted import Interpreted
+from npucc.nir.stored_graph import StoredGraph
 from npucc.plugins import import_file
+from npucc.runtime.calls import from_file_arrays
+from npucc.runtime.structure import named_tensors
 from npucc.runtime.tensor_files import read_tensors
-from npucc_ir.diagnostics import Code, NpuccError, describe, did_you_mean, error
+from npucc_ir.diagnostics import Code, Diagnostic, NpuccError, describe, did_you_mean, error
 from npucc_ir.graph import Graph, with_ingredients
 from npucc_ir.origin import Origin
 from npucc_ir.tensors import Weight
@@ -29,7 +35,9 @@ from npucc_ir.types import Shape
 # How a checkpoint is read. A "streamed" model may not be able to run in PyTorch.
 Weights = Literal["none", "streamed", "whole"]
 
-_FORMS = "a Hugging Face id or folder, file.py:function, example:NAME, or an .onnx or .pt2 file"
+_FORMS = (
+    "a Hugging Face id or folder, file.py:function, example:NAME, or a .onnx, .pt2 or .nir file"
+)
 
 
 @dataclass
@@ -42,6 +50,31 @@ class Loaded:
     # By parameter: what reads it from the checkpoint, and leaves nothing in memory afterwards.
     loaders: Mapping[str, Callable[[], Tensor]] = field(default_factory=dict)
     float_modules: Collection[str] = ()  # those that a quantized checkpoint lists as ignored
+    host_kernels: Collection[str] = ()  # custom operators that had one where a graph was saved
+
+    @property
+    def example(self) -> dict[str, Any]:
+        names = positional_names(self.model.forward, len(self.args))
+        return name_arguments(names, self.args, self.kwargs)
+
+    def capture(
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        forward: Callable[..., Any] | None = None,
+    ) -> tuple[Program, Sequence[Diagnostic]]:
+        """The graph of a call of the model, or of `forward` which uses it, with any warnings."""
+        if isinstance(self.model, StoredGraph):
+            parsed = self.model.parsed.copy()
+            saved, wanted = (named_tensors(dict(each)) for each in (parsed.example, kwargs))
+            if any(name in saved and saved[name].shape != t.shape for name, t in wanted.items()):
+                help = "parse the model again with these shapes"
+                raise error(Code.BAD_INPUT, "a saved graph takes only its own shapes", help=help)
+            return parsed.program, parsed.warnings
+        captured = capture(self.model, args, kwargs, forward)
+        program = import_capture(captured)
+        self.annotate(program.graph)
+        return program, captured.warnings
 
     def completed(self, shapes: Mapping[str, Shape]) -> Mapping[str, Shape]:
         """With the inputs that share a dynamic dimension with those in `shapes`."""
@@ -80,6 +113,12 @@ def resolve(
     Without a `task`, a Hugging Face model that can generate does so, unless inputs are given.
     If npucc `requantizes`, a QDQ model's own rounding of activations is left out.
     """
+    if isinstance(source, str | os.PathLike) and os.fspath(source).lower().endswith(".nir"):
+        from npucc.nir.file import read_nir
+
+        source = StoredGraph(read_nir(Path(source)))
+    if isinstance(source, StoredGraph):
+        return _from_stored_graph(source, args, kwargs or {}, inputs, task)
     if inputs is not None:
         args, kwargs = _from_file(inputs)
     elif isinstance(args, Mapping | Tensor):
@@ -115,6 +154,30 @@ def resolve(
     if has_inputs:
         loaded.args, loaded.kwargs = tuple(args), dict(kwargs or {})
     return loaded
+
+
+def _from_stored_graph(
+    model: StoredGraph,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    inputs: Path | None,
+    task: Task | None,
+) -> Loaded:
+    parsed = model.parsed
+    signature, graph = parsed.program.signature, parsed.program.graph
+    if task == "generate":
+        help = "compile the model itself to generate"
+        raise error(Code.NOT_GENERATIVE, "a saved graph is one plain forward call", help=help)
+    given = name_arguments(signature.positional, args, kwargs)
+    if inputs is not None:
+        given = from_file_arrays(signature, graph.inputs, read_tensors(inputs))
+    return Loaded(
+        model,
+        (),
+        parsed.example | given,
+        float_modules=parsed.float_modules,
+        host_kernels=parsed.host_kernels,
+    )
 
 
 def can_generate(model: Any) -> bool:

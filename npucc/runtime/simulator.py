@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npucc.artifact.archive import Archive
 from npucc.artifact.container import ArtifactFile
 from npucc.artifact.manifest import Stored, StoredWeight, npu_constant_key, operand_role, table_key
 from npucc.artifact.signature import name_arguments
@@ -46,7 +47,7 @@ def require_custom_ops(file: ArtifactFile) -> None:
 class SharedMemory:
     """What an artifact's entry points have in common: its tensors, and the cache."""
 
-    def __init__(self, file: ArtifactFile) -> None:
+    def __init__(self, file: Archive) -> None:
         self._file = file
         self._member = cache(file.member)  # so that each checksum is computed once
         self._weights: dict[tuple[str, Shape], LoadedWeight] = {}

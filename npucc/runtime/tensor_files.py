@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from npucc.artifact.container import replacing
+from npucc.artifact.archive import replacing
 from npucc.runtime.torch_types import to_array
 from npucc_ir.diagnostics import Code, describe, error
 

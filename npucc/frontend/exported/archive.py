@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npucc.artifact.container import member_start
+from npucc.artifact.archive import member_start
 from npucc_ir.diagnostics import Code, NpuccError, error
 from npucc_ir.limits import require_sane_shape, require_within
 

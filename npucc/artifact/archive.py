@@ -1,0 +1,146 @@
+"""The container of npucc's files: a ZIP64 whose tensors are aligned, checksummed and mappable."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import mmap
+import os
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any, ClassVar, Self, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from npucc.artifact.foreign import refuse_vendor_file
+from npucc_ir.diagnostics import Code, NpuccError, describe, error
+
+M = TypeVar("M", bound=BaseModel)
+
+_ALIGNMENT = 64
+_LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
+_ZIP64_EXTRA_BYTES = 20
+_PADDING_ID = 0xD935  # the extra field that Android's zipalign pads with
+
+
+def member_start(contents: memoryview, info: zipfile.ZipInfo) -> int:
+    lengths: tuple[int, int] = _LOCAL_HEADER.unpack_from(contents, info.header_offset)
+    return info.header_offset + _LOCAL_HEADER.size + sum(lengths)
+
+
+class ArchiveWriter:
+    """Streams members out as they come. The same calls give the same bytes."""
+
+    def __init__(self, file: IO[bytes], kind: str, number: int, compresses: bool = False) -> None:
+        self._file, self._compresses = file, compresses
+        self._zip = zipfile.ZipFile(file, "w")
+        self._by_digest: dict[bytes, str] = {}
+        self.add("format.json", json.dumps({kind: number}).encode())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self._zip.close()
+
+    def add_tensor(self, data: memoryview) -> str:
+        digest = hashlib.sha256(data).digest()
+        if digest not in self._by_digest:
+            self._by_digest[digest] = f"tensors/{len(self._by_digest)}"
+            self.add(self._by_digest[digest], data)
+        return self._by_digest[digest]
+
+    def add(self, name: str, data: bytes | memoryview) -> None:
+        info = zipfile.ZipInfo(name)  # dated 1980, like every member
+        info.create_system = 3
+        info.compress_type = zipfile.ZIP_DEFLATED if self._compresses else zipfile.ZIP_STORED
+        start = self._file.tell() + _LOCAL_HEADER.size + len(name) + 4 + _ZIP64_EXTRA_BYTES
+        padding = -start % _ALIGNMENT
+        info.extra = struct.pack("<HH", _PADDING_ID, padding) + bytes(padding)
+        with self._zip.open(info, "w", force_zip64=True) as member:
+            member.write(data)
+
+
+class Archive:
+    """An open file. Each part is read, and its checksum checked, when it is first needed."""
+
+    kind: ClassVar[str]
+    number: ClassVar[int]  # of its format
+    remedy: ClassVar[str]  # for damage
+
+    def __init__(self, file: IO[bytes], name: str) -> None:
+        self.name = name
+        try:
+            with zipfile.ZipFile(file) as archive:
+                self._members = {info.filename: info for info in archive.infolist()}
+            # A private mapping is writable, as torch wants, and never changes the file.
+            self.contents = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+        except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError):
+            raise self.damaged(f"it is not an .{self.kind} file, or it is truncated") from None
+        if "format.json" not in self._members:
+            raise self.damaged(f"it is a ZIP file, but not an .{self.kind} one")
+        stated = self._json("format.json")
+        if stated != {self.kind: self.number}:
+            raise self.damaged(
+                f"it is in format {stated}, and this npucc reads format {self.number}"
+            )
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        refuse_vendor_file(path)
+        try:
+            with path.open("rb") as file:
+                return cls(file, str(path))
+        except OSError as failure:
+            raise error(Code.UNREADABLE_FILE, f"can't read {path}: {failure.strerror}") from None
+
+    def damaged(self, problem: str) -> NpuccError:
+        return error(Code.BAD_ARTIFACT, f"can't use {self.name}: {problem}", help=self.remedy)
+
+    def member(self, name: str) -> memoryview:
+        try:
+            info = self._members[name]
+            start = member_start(self.contents, info)
+        except (KeyError, struct.error):
+            raise self.damaged(f"its part {name} is missing") from None
+        data = self.contents[start : start + info.compress_size]
+        if info.compress_type == zipfile.ZIP_DEFLATED:
+            with suppress(zlib.error):  # the checksum then fails
+                inflater = zlib.decompressobj(-zlib.MAX_WBITS)
+                data = memoryview(bytearray(inflater.decompress(data, info.file_size + 1)))
+        if zlib.crc32(data) != info.CRC:
+            raise self.damaged(f"its part {name} fails its checksum")
+        return data
+
+    def _json(self, name: str) -> Any:
+        try:
+            return json.loads(bytes(self.member(name)))
+        except ValueError as failure:
+            raise self.damaged(f"its part {name} is not JSON") from failure
+
+    def model(self, name: str, model: type[M]) -> M:
+        try:
+            return model.model_validate(self._json(name))
+        except ValidationError as failure:
+            raise self.damaged(f"its part {name} is invalid: {describe(failure, 200)}") from failure
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes `path`'s place once it is whole. Until then, what was there stays."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        try:
+            with partial.open("w+b") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as failure:
+        raise error(Code.WRITE_FAILED, f"can't write {path}: {failure.strerror}") from failure

@@ -1,0 +1,1 @@
+"""Compares a simulated artifact with its source model, and finds where they part."""
