@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
@@ -114,19 +115,24 @@ def _between(a: Any, b: Any, way: Fraction) -> Any:
 
 
 def _token_numbers(user: Node, a: Value, b: Value, way: Fraction) -> Value | None:
-    """Routing to experts looks up each row's token in `0, 0, 1, 1, ...`, which is no position."""
+    """Routing to experts addresses each token's own row by `0, 0, 1, 1, ...`: no position."""
     order = user.operands[-1].producer
+    is_dispatched = order is not None and isinstance(order.op, ops.MoeDispatch)
+    is_row_index = isinstance(user.op, ops.ScatterNd) and a is user.operands[2]
     if (
-        not (order and isinstance(order.op, ops.MoeDispatch))
+        not (is_dispatched or is_row_index)
         or a.literal is None
         or b.literal is None
-        or a.rank != 1
+        or a.shape == b.shape
     ):
         return None
     each = int((a.literal == 0).sum())
-    if not each or any((x != np.arange(len(x)) // each).any() for x in (a.literal, b.literal)):
+    if not each or any(
+        (x.ravel() != np.arange(x.size) // each).any() for x in (a.literal, b.literal)
+    ):
         return None
-    return literal(np.arange(*_between(a.shape, b.shape, way)) // each, a.dtype)
+    shape = _between(a.shape, b.shape, way)
+    return literal((np.arange(math.prod(shape)) // each).reshape(shape), a.dtype)
 
 
 def _constant(a: Value, b: Value, given: Value, way: Fraction) -> Value:

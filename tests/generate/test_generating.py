@@ -40,12 +40,27 @@ MODELS = {
     "experts": lambda: text_model(
         "qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16
     ),
+    "latent attention and grouped experts": lambda: text_model(
+        "deepseek_v3",
+        num_key_value_heads=4,
+        n_routed_experts=4,
+        num_experts_per_tok=2,
+        n_group=2,
+        topk_group=1,
+        first_k_dense_replace=1,
+        moe_intermediate_size=16,
+        kv_lora_rank=8,
+        q_lora_rank=8,
+        qk_rope_head_dim=12,
+        qk_nope_head_dim=4,
+        v_head_dim=6,
+    ),
     "qwen2_5_vl": builders.qwen2_5_vl,
     "qwen3_vl": builders.qwen3_vl,
     "mistral3": builders.mistral3,
     "moonvit": builders.moonvit,
 }
-WITH_TOWERS = list(MODELS)[4:]
+WITH_TOWERS = list(MODELS)[-4:]
 
 
 @cache
