@@ -57,14 +57,14 @@ def calibrate(
     """The weights of `layers` are rounded, each once the last layer that shares it has run."""
     users = Counter(key for node in layers for key in weight_keys(node))
     uses: dict[WeightKey, list[Use]] = defaultdict(list)
-    weights, outputs = {}, {}
+    weights, outputs, earlier = {}, {}, dict(rounded)
     for node, new, live in visits:
         if node is not None and node in layers:
             for key in weight_keys(node):
                 uses[key].append((node, live.get(node.operands[0], [])))
                 if len(uses[key]) == users[key]:
                     settings, own = planned.weights[node], uses.pop(key)
-                    if (shared := (identity(key[0]), key[1], settings)) not in rounded:
+                    if (shared := (identity(key[0]), key[1], settings)) not in earlier:
                         rounded[shared] = round_weight(
                             WeightRows(*key), own, settings, options, resources
                         )

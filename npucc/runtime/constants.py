@@ -29,8 +29,10 @@ def identity(constant: Value) -> Hashable:
                 known[each] = each.type, hashlib.sha256(array.tobytes()).digest()
             case Derived(op, operands, index):
                 known[each] = op, index, *(known[operand] for operand in operands)
+            case Weight(name) if name and not name.startswith("tensor_"):  # a path in the model
+                known[each] = each.type, name
             case data:
-                known[each] = each.type, getattr(data, "name", "")
+                known[each] = data
     return known[constant]
 
 

@@ -4,6 +4,7 @@ import zipfile
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn, randn
 
 import npucc
@@ -139,3 +140,10 @@ def test_a_layer_that_is_called_twice_is_rounded_once():
     artifact = compile_quantized(model, x, quant="w8a16")
     assert artifact.report.quantization.weights == {"gptq": 1}
     assert error_on(artifact, model, x) < 0.01
+
+
+def test_weights_without_names_are_not_taken_for_each_other():
+    first, second = (nn.Parameter(randn(8, 8)) for _ in range(2))
+    model, x = Net(lambda _, x: F.linear(F.linear(x, first).tanh(), second)), randn(4, 8)
+    artifact = compile_quantized(model, x, quant="w8a16", shapes=["4x8", "2x8"])
+    assert error_on(artifact, model, x) < 0.03
