@@ -12,6 +12,7 @@ from npucc.artifact.archive import replacing
 from npucc.artifact.container import ArtifactFile
 from npucc.plugins import Plugins, load_plugins
 from npucc.report import Report
+from npucc_ir.collector import long_lived
 from npucc_ir.diagnostics import Code, error
 
 if TYPE_CHECKING:
@@ -140,29 +141,30 @@ def compile_with(
     if config.output is not None and not config.dry_run and not config.output.parent.is_dir():
         raise error(Code.WRITE_FAILED, f"can't write {config.output}: its folder doesn't exist")
 
-    from npucc import pipeline
-    from npucc.fold.passes import check_fold_names
-    from npucc.frontend.sources import resolve
-    from npucc.progress import Progress
-    from npucc.quant.limits import require_device
-    from npucc.stages import Job
+    with long_lived():
+        from npucc import pipeline
+        from npucc.fold.passes import check_fold_names
+        from npucc.frontend.sources import resolve
+        from npucc.progress import Progress
+        from npucc.quant.limits import require_device
+        from npucc.stages import Job
 
-    check_fold_names(config.disable_fold)
-    require_device(config.device)
-    load_plugins(config.plugin)
-    shown = Progress(progress)
-    with shown.stage("load"):
-        source = resolve(
-            model,
-            args,
-            kwargs,
-            config.inputs,
-            weights="none" if config.dry_run else "streamed",
-            task=config.wanted_task,
-            shapes=config.shapes,
-            trust=config.trust,
-            requantizes=config.quant != "none",
-        )
+        check_fold_names(config.disable_fold)
+        require_device(config.device)
+        load_plugins(config.plugin)
+        shown = Progress(progress)
+        with shown.stage("load"):
+            source = resolve(
+                model,
+                args,
+                kwargs,
+                config.inputs,
+                weights="none" if config.dry_run else "streamed",
+                task=config.wanted_task,
+                shapes=config.shapes,
+                trust=config.trust,
+                requantizes=config.quant != "none",
+            )
     return Artifact(*pipeline.run(Job(source, target, config, shown, cases)))
 
 

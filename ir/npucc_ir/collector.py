@@ -17,3 +17,17 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def long_lived() -> Iterator[None]:
+    """For importing libraries and loading a model, which make millions of objects that stay.
+
+    They skip the young generations. If the application freezes objects, they are frozen too.
+    """
+    is_freezing = gc.get_freeze_count() > 0
+    with collector_paused():
+        yield
+        gc.freeze()
+        if not is_freezing:
+            gc.unfreeze()

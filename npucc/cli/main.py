@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import io
+import atexit
+import gc
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -50,7 +52,10 @@ def _common(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments is None:  # the process is npucc's own, so the collector can be spared its modules
+        arguments = sys.argv[1:]
+        gc.freeze()
+        atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not fail for the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
