@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import re
@@ -16,6 +17,7 @@ from npucc.options import Options
 from npucc.quantization_options import Override, any_case
 from npucc.text_files import read_text
 from npucc_ir.diagnostics import Code, NpuccError, describe, did_you_mean, error
+from npucc_ir.limits import MAX_NESTING, MAX_SETTINGS, MAX_TEXT_BYTES, require_within
 
 RANDOM = "random"  # in place of calibration data
 
@@ -113,14 +115,29 @@ def _read(path: Path) -> dict[str, Any]:
         raise error(
             Code.BAD_OPTION, f"{path} is not a config file", help=f"use {', '.join(parsers)}"
         )
-    text = read_text(path)
+    text = read_text(path, MAX_TEXT_BYTES)
     try:
         stated = parsers[path.suffix.lower()](text)
     except (ValueError, RecursionError, yaml.YAMLError) as failure:
         raise error(Code.BAD_OPTION, f"can't parse {path}: {describe(failure, 200)}") from None
+    _require_small(stated, path)
     if not isinstance(stated, dict | None):
         raise error(Code.BAD_OPTION, f"{path} must map options to their values")
     return _beside(_respelled(stated or {}, str(path)), path.parent)
+
+
+def _require_small(stated: Any, path: Path) -> None:
+    """YAML's aliases let a few lines stand for billions of values, or for themselves."""
+    level, values = [stated], 0
+    for depth in itertools.count():
+        parts = [
+            x.values() if isinstance(x, dict) else x for x in level if isinstance(x, list | dict)
+        ]
+        values += sum(map(len, parts))
+        require_within(values, MAX_SETTINGS, f"values in {path}")
+        require_within(depth, MAX_NESTING, f"levels of nesting in {path}")
+        if not (level := [each for part in parts for each in part]):
+            return
 
 
 def _respelled(stated: Mapping[Any, Any], where: str) -> dict[str, Any]:

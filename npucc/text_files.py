@@ -6,11 +6,14 @@ import codecs
 from pathlib import Path
 
 from npucc_ir.diagnostics import Code, error
+from npucc_ir.limits import require_within
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, most_bytes: int | None = None) -> str:
     """UTF-8, or UTF-16 with its byte-order mark, as Windows saves "Unicode"."""
     try:
+        if most_bytes is not None:
+            require_within(path.stat().st_size, most_bytes, f"bytes of {path}")
         with path.open("rb") as file:
             is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
         return path.read_text(encoding="utf-16" if is_utf16 else "utf-8-sig")

@@ -65,7 +65,9 @@ def measure(*command: str | Path) -> Cost:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--python", help="of the environment with ExecuTorch; without it, npucc only")
+    parser.add_argument(
+        "--python", help="of the environment with ExecuTorch; without it, npucc only"
+    )
     parser.add_argument("--only", default="", help="part of a model's name")
     options = parser.parse_args()
     random = np.random.default_rng(0)

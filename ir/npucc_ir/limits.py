@@ -11,7 +11,8 @@ MAX_NODES = 2_000_000
 MAX_NESTING = 64
 MAX_RANK = 64
 MAX_ELEMENTS = 1 << 36
-MAX_TEXT_BYTES = 16 << 20  # of a config, target or list file
+MAX_TEXT_BYTES = 16 << 20  # of a config or target file
+MAX_SETTINGS = 1_000_000  # values in a config file
 
 
 def require_within(amount: int, limit: int, what: str) -> None:

@@ -24,7 +24,9 @@ import numpy as np
 
 from npucc_ir.builder import literal
 from npucc_ir.collector import collector_paused
+from npucc_ir.diagnostics import NpuccError
 from npucc_ir.graph import Graph, Node, Value, with_ingredients
+from npucc_ir.limits import MAX_NODES, require_sane_shape
 from npucc_ir.ops import OPS, Op, Range, TypeRuleError
 from npucc_ir.origin import Origin, Site
 from npucc_ir.tensors import Derived, Literal, State, Weight
@@ -34,6 +36,8 @@ _READABLE_ELEMENTS = 16  # a larger literal is printed as base64
 _NAME = r'%(?:[\w.]+|"(?:[^"\\]|\\.)*")'
 _NAMES = rf"(?:{_NAME}(?:, {_NAME})*)?"
 _TYPE = r"\w+\[[\d,]*\]"
+_ROWS = tuple[tuple[str, ...], ...]
+_HISTORY = {"sites": _ROWS, "dropped": _ROWS, "folds": tuple[str, ...], "notes": dict[str, str]}
 
 
 class ParseError(Exception):
@@ -113,12 +117,18 @@ def _history(node: Node) -> dict[str, Any]:
 def parse_graph(text: str) -> Graph:
     graph = Graph()
     values: dict[str, Value] = {}
+    if text.count("\n") > 3 * MAX_NODES:  # room for each node's constants
+        raise ParseError(f"its end: it has more lines than {MAX_NODES:,} nodes, the limit, need")
     for number, line in enumerate(text.split("\n"), 1):
         if line.strip() and not line.lstrip().startswith("#"):
             try:
                 _Statement(line.strip(), graph, values).parse()
-            except (ValueError, TypeError, LookupError, TypeRuleError) as error:
-                raise ParseError(f"line {number}: {error}") from error
+            except NpuccError as error:
+                raise ParseError(f"line {number}: {error.diagnostics[0].message}") from error
+            except RecursionError:
+                raise ParseError(f"line {number}: it is nested too deeply") from None
+            except (ArithmeticError, LookupError, TypeError, TypeRuleError, ValueError) as error:
+                raise ParseError(f"line {number}: {error!s:.400}") from error
     return graph
 
 
@@ -147,6 +157,9 @@ class _Statement:
             return Value(type, data=Weight(str(self.json())))
         if match := self.accept(r"derived (\d+)"):
             op, operands = self.call()
+            gives = op.result_types([value.type for value in operands])[int(match[1])]
+            if gives != type or not all(value.is_constant for value in operands):
+                raise ValueError(f"{op.kind} doesn't give a constant {type}")
             return Value(type, data=Derived(op, tuple(operands), int(match[1])))
         self.expect("literal", "weight, derived or literal")
         data = self.json()
@@ -161,7 +174,7 @@ class _Statement:
         if declared and declared[1] != inferred:
             raise ValueError(f"{node.op.kind} gives {inferred}, not {declared[1]}")
         if self.accept("@"):
-            history = dict(self.json())
+            history = {k: _attribute(_HISTORY[k], part) for k, part in dict(self.json()).items()}
             own, *fused = [Site(*row) for row in history.get("sites", [[]])]
             parts = [Origin(own, fold) for fold in history.get("folds", [])]
             parts += [Origin(site) for site in fused]
@@ -178,13 +191,16 @@ class _Statement:
             raise ValueError(f"there is no op {kind}")
         given = dict(self.json()) if self.rest.startswith("{") else {}
         hints = _attribute_types(kind)
-        attributes = {name: _attribute(hints.get(name), data) for name, data in given.items()}
+        if unknown := given.keys() - {field.name for field in dataclasses.fields(OPS[kind])}:
+            raise ValueError(f"{kind} has no attribute {min(unknown)}")
+        attributes = {name: _attribute(hints[name], data) for name, data in given.items()}
         return OPS[kind](**attributes), self.look_up(operands)
 
     def define(self, names: str, values: list[Value]) -> None:
         for name, value in zip(_split_names(names), values, strict=True):
             if self.values.setdefault(name, value) is not value:
                 raise ValueError(f"%{name} is defined twice")
+            require_sane_shape(value.shape, f"%{name}")
             value.name = name
 
     def look_up(self, names: str) -> list[Value]:
@@ -222,12 +238,19 @@ def _attribute_types(kind: str) -> dict[str, Any]:
 
 
 def _attribute(hint: Any, data: Any) -> Any:
-    if hint is DType:
-        return DType(data)
-    if hint is TensorType:
-        return TensorType.parse(data)
+    """JSON as a value of the type `hint`, which it must fit."""
+    origin, parts = typing.get_origin(hint), typing.get_args(hint)
+    if type(None) in parts:
+        return None if data is None else _attribute(parts[0], data)
+    if hint in (DType, TensorType) and isinstance(data, str):
+        return DType(data) if hint is DType else TensorType.parse(data)
     if hint is Range:
-        return Range(*data)
-    if typing.get_origin(hint) is tuple:
-        return tuple(_attribute(typing.get_args(hint)[0], item) for item in data)
+        return Range(*_attribute(tuple[int, ...], data))
+    if origin is tuple and isinstance(data, list):
+        return tuple(_attribute(parts[0], item) for item in data)
+    if origin is dict and isinstance(data, dict):
+        return {key: _attribute(parts[1], item) for key, item in data.items()}
+    accepted = {float: (int, float), int: (int,), bool: (int,), str: (str,)}.get(hint, ())
+    if not isinstance(data, accepted) or (isinstance(data, int) and data.bit_length() > 64):
+        raise ValueError(f"{data!r:.40} is no {getattr(origin or hint, '__name__', hint)}")
     return data

@@ -79,7 +79,7 @@ class Archive:
                 self._members = {info.filename: info for info in archive.infolist()}
             # A private mapping is writable, as torch wants, and never changes the file.
             self.contents = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
-        except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError):
+        except (zipfile.BadZipFile, NotImplementedError, OverflowError, ValueError, OSError):
             raise self.damaged(f"it is not an .{self.kind} file, or it is truncated") from None
         if "format.json" not in self._members:
             raise self.damaged(f"it is a ZIP file, but not an .{self.kind} one")
@@ -105,7 +105,7 @@ class Archive:
         try:
             info = self._members[name]
             start = member_start(self.contents, info)
-        except (KeyError, struct.error):
+        except (KeyError, OverflowError, struct.error):
             raise self.damaged(f"its part {name} is missing") from None
         data = self.contents[start : start + info.compress_size]
         if info.compress_type == zipfile.ZIP_DEFLATED:
@@ -119,7 +119,7 @@ class Archive:
     def _json(self, name: str) -> Any:
         try:
             return json.loads(bytes(self.member(name)))
-        except ValueError as failure:
+        except (ValueError, RecursionError) as failure:
             raise self.damaged(f"its part {name} is not JSON") from failure
 
     def model(self, name: str, model: type[M]) -> M:

@@ -115,9 +115,13 @@ class ArtifactFile(Archive):
 
     @cached_property
     def graph(self) -> Graph:
+        from npucc.artifact.consistency import first_fault
         from npucc_ir.text import ParseError, parse_graph
 
         try:
-            return parse_graph(self.graph_text)
+            graph = parse_graph(self.graph_text)
         except ParseError as failure:
             raise self.damaged(f"its graph is invalid at {failure}") from failure
+        if (fault := first_fault(graph, self.manifest)) is not None:
+            raise self.damaged(fault)
+        return graph

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import io
 import atexit
 import gc
+import io
 import sys
 from collections.abc import Sequence
 from typing import Annotated

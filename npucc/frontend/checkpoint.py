@@ -14,9 +14,22 @@ import transformers
 from safetensors import safe_open
 from torch import Tensor
 
+from npucc_ir.diagnostics import Code, error
+
 Loader = Callable[[], Tensor]
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def require_shards_inside(folder: Path) -> None:
+    """Transformers follows an index wherever it points."""
+    for index in folder.glob("*.index.json"):
+        try:
+            shards = set(map(Path, json.loads(index.read_bytes())["weight_map"].values()))
+        except (AttributeError, LookupError, OSError, RecursionError, TypeError, ValueError):
+            continue  # loading will say what is wrong with it
+        if outside := [shard for shard in shards if shard.is_absolute() or ".." in shard.parts]:
+            raise error(Code.UNSAFE_FILE, f"{index} names {min(outside)}, outside its own folder")
 
 
 def stored_tensors(source: str, model: Any) -> dict[str, Loader]:

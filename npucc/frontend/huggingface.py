@@ -24,6 +24,7 @@ def load(
         raise error(
             Code.UNREADABLE_FILE, f"can't read {Path(source) / 'config.json'}: No such file"
         )
+    checkpoint.require_shards_inside(Path(source))
     with quiet():
         try:
             config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from npucc.artifact.container import ArtifactFile
@@ -18,8 +19,19 @@ class EntryPoints:
 
     def __getitem__(self, name: str) -> Simulator:
         if name not in self._simulators:
-            self._simulators[name] = Simulator(self.file.entry(name), self._shared)
+            with self._short_of_memory():
+                self._simulators[name] = Simulator(self.file.entry(name), self._shared)
         return self._simulators[name]
+
+    @contextmanager
+    def _short_of_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except (MemoryError, RuntimeError) as failure:
+            if isinstance(failure, RuntimeError) and "allocate memory" not in str(failure):
+                raise
+            message = f"{self.file.name} needs more memory than there is to simulate it"
+            raise error(Code.NO_RESOURCES, message) from failure
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Run the variant that the inputs' shapes fit."""
@@ -30,7 +42,8 @@ class EntryPoints:
             except NpuccError as refusal:
                 refusals.append(refusal)
             else:
-                return self[name](args, kwargs)
+                with self._short_of_memory():
+                    return self[name](args, kwargs)
         if len({str(each) for each in refusals}) == 1:
             raise refusals[0]
         message = (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -21,9 +22,10 @@ from npucc.runtime.devices import Device, IntegerNpu, Npu
 from npucc.runtime.executor import Executor, Step
 from npucc.runtime.integer_kernels import LoadedWeight
 from npucc.runtime.integer_weight import IntegerWeight
-from npucc.runtime.kernels.host import has_host_kernel
+from npucc.runtime.kernels.host import has_host_kernel, require_allowed
 from npucc.runtime.quantized import Quantized
 from npucc.runtime.torch_types import TORCH_DTYPES
+from npucc_ir import ops
 from npucc_ir.diagnostics import Code, error
 from npucc_ir.graph import Node, Value
 from npucc_ir.tensors import State
@@ -56,7 +58,10 @@ class SharedMemory:
 
     def tensor(self, stored: Stored) -> Tensor:
         data, dtype = self._member(stored.member), TORCH_DTYPES[stored.dtype]
-        if len(data) != torch.Size(stored.shape).numel() * dtype.itemsize:
+        if (
+            min(stored.shape, default=0) < 0
+            or len(data) != math.prod(stored.shape) * dtype.itemsize
+        ):
             raise self._file.damaged(f"its part {stored.member} has the wrong size")
         flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
         return flat.view(stored.shape)
@@ -87,6 +92,9 @@ class Simulator:
         self._state = [shared.tensor(stored) for stored in manifest.initial_state]
 
         graph = file.graph
+        for node in graph.nodes:
+            if isinstance(node.op, ops.Opaque):
+                require_allowed(node.op.target)
         nodes = {node.name: node for node in graph.nodes}
         values = {v.name: v for v in (*graph.inputs, *(r for n in graph.nodes for r in n.results))}
         devices = {"host": Device(self._host_operand)}

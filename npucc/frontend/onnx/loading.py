@@ -71,6 +71,11 @@ def _parse(path: Path) -> ir.Model:
         for value in (*(v for node in graph for v in node.inputs if v), *graph.outputs):
             if not (value.producer() or value.is_graph_input() or value.is_initializer()):
                 raise ValueError(f"nothing defines {value.name}")
+        values = (*graph.inputs, *graph.outputs, *graph.initializers.values())
+        texts = [text for node in graph for text in (node.name, node.op_type, node.domain)]
+        texts += [*(v.name for v in values), *(v.name for node in graph for v in node.outputs)]
+        if any(isinstance(text, bytes) for text in texts):  # as protobuf gives what it can't decode
+            raise ValueError("a name in it is not UTF-8")
     return model
 
 

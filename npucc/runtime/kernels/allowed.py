@@ -11,7 +11,7 @@ from torch._ops import OpOverload
 # Every namespace that torch itself fills, other than ATen's. These talk to other processes, load
 # files or take unchecked pointers. A namespace of the user's own is theirs to register.
 TORCH_NAMESPACES = re.compile(
-    r"_\w*|c10d\w*|cuda\w*|debug\w*|export|fsdp|inductor\w*|mkl\w*|onednn|onnx\w*|prim|prepacked"
+    r"_\w*|c10d\w*|cuda\w*|debug\w*|export|flex_lib|fsdp|inductor\w*|mkl\w*|onednn|onnx\w*|prim|prepacked"
     r"|profiler|quantiz(ed|ation)|rngprims|sparse|static_runtime|streams|symm_mem|\w*dynamo\w*"
 )
 _DATA = re.compile(r"((Optional|List)\[)*(Tensor|int|float|bool|number|Device|Generator)\]*")
