@@ -19,7 +19,7 @@ from npucc_ir.text import ParseError, parse_graph
 from support import compile_exact, failure_of, on_host, stateless
 
 aten = torch.ops.aten
-KINDS = ["nxq bytes", "nxq parts", "IR text", "target", "onnx", "pt2"]
+KINDS = ["nxq bytes", "nxq parts", "nir bytes", "nir parts", "IR text", "target", "onnx", "pt2"]
 KINDS += [f"config.{suffix}" for suffix in ("toml", "yaml", "json")]
 
 
@@ -167,7 +167,7 @@ def test_a_kill_during_a_write_leaves_the_old_file(tmp_path):
     (path := tmp_path / "m.nxq").write_bytes(b"old")
     code = f"""if True:
         import os, pathlib
-        from npucc.artifact.container import replacing
+        from npucc.artifact.archive import replacing
         with replacing(pathlib.Path({str(path)!r})) as file:
             file.write(bytes(100_000))
             os.kill(os.getpid(), 9)
@@ -176,7 +176,7 @@ def test_a_kill_during_a_write_leaves_the_old_file(tmp_path):
     assert (path.read_bytes(), list(tmp_path.glob("[!.]*"))) == (b"old", [path])
 
 
-@pytest.mark.parametrize("stage", ["stages.capture", "stages.color", "stages.emit"])
+@pytest.mark.parametrize("stage", ["stages.fold", "stages.color", "stages.emit"])
 def test_an_interrupt_passes_through_and_leaves_nothing(tmp_path, monkeypatch, stage):
     monkeypatch.setattr(f"npucc.{stage}", lambda *_: signal.raise_signal(signal.SIGINT))
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -29,6 +29,8 @@ import npucc
 import npucc_targets
 from npucc.config import Config
 from npucc.explain.artifact import inspect_artifact
+from npucc.nir.file import write_nir
+from npucc.nir.parsing import parse as parse_source
 from npucc_ir.text import ParseError, parse_graph, print_graph
 from npucc_ir.verifier import verify
 from npucc_targets.loading import load_target
@@ -107,6 +109,8 @@ def kinds(folder: Path) -> dict[str, Kind]:
     artifact = npucc.compile(model, (x,), quant="w4a8", allocator="greedy", output=folder / "a.nxq")
     expected, nxq = artifact(x)["scores"], (folder / "a.nxq").read_bytes()
     torch.export.save(torch.export.export(model, (x,)), folder / "a.pt2")
+    write_nir(folder / "a.nir", parse_source(str(folder / "a.pt2"), Config(), with_weights=True))
+    nir = (folder / "a.nir").read_bytes()
     with warnings.catch_warnings(action="ignore"):
         exportable = nn.Sequential(model.conv, nn.GELU(), nn.MaxPool2d(2), nn.Flatten(), model.head)
         torch.onnx.export(exportable, (x,), folder / "a.onnx", dynamo=False, opset_version=14)
@@ -136,6 +140,8 @@ def kinds(folder: Path) -> dict[str, Kind]:
     return {
         "nxq bytes": Kind(".nxq", nxq, mutated_bytes, run_unchanged),
         "nxq parts": Kind(".nxq", nxq, parts, inspect_and_run),
+        "nir bytes": Kind(".nir", nir, mutated_bytes, compile_file),
+        "nir parts": Kind(".nir", nir, mutated_part("graph.txt", "index.json"), compile_file),
         "IR text": Kind(".txt", artifact._file.graph_text.encode(), mutated_text, parse),
         "target": Kind(".toml", re.sub(rb"#.*", b"", target), mutated_text, use_target),
         **{

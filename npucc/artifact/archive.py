@@ -109,7 +109,7 @@ class Archive:
             raise self.damaged(f"its part {name} is missing") from None
         data = self.contents[start : start + info.compress_size]
         if info.compress_type == zipfile.ZIP_DEFLATED:
-            with suppress(zlib.error):  # the checksum then fails
+            with suppress(zlib.error, OverflowError):  # the checksum then fails
                 inflater = zlib.decompressobj(-zlib.MAX_WBITS)
                 data = memoryview(bytearray(inflater.decompress(data, info.file_size + 1)))
         if zlib.crc32(data) != info.CRC:

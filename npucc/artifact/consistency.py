@@ -15,6 +15,7 @@ from npucc.artifact.manifest import (
     operand_role,
     table_key,
 )
+from npucc.artifact.signature import Signature
 from npucc_ir.graph import Graph, Node, Value
 from npucc_ir.limits import MAX_ELEMENTS, MAX_NESTING
 from npucc_ir.tensors import Derived, State
@@ -127,7 +128,13 @@ def _fits(weight: StoredWeight | None, value: Value) -> bool:
 
 
 def _signature(graph: Graph, manifest: Manifest) -> Faults:
-    signature = manifest.signature
+    yield from signature_faults(graph, manifest.signature)
+    state = graph.inputs[len(graph.inputs) - len(manifest.signature.state) :]
+    if list(map(_type, manifest.initial_state)) != [value.type for value in state]:
+        yield "its initial state doesn't fit its graph"
+
+
+def signature_faults(graph: Graph, signature: Signature) -> Faults:
     inputs, outputs = range(len(graph.inputs)), range(len(graph.outputs))
     given = len(inputs) - len(signature.state)
     taken = [number for each in signature.arguments.values() for number in _tensors(each)]
@@ -140,9 +147,6 @@ def _signature(graph: Graph, manifest: Manifest) -> Faults:
         is_inside = write.input in inputs and write.output in outputs
         if not is_inside or graph.inputs[write.input].type != graph.outputs[write.output].type:
             yield "it writes to an input that doesn't fit"
-    state = [value.type for value in graph.inputs[given:]]
-    if list(map(_type, manifest.initial_state)) != state:
-        yield "its initial state doesn't fit its graph"
 
 
 def _tensors(structure: Any, depth: int = 0) -> Iterator[int]:

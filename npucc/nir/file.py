@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
 from npucc.artifact.archive import Archive, ArchiveWriter, replacing
+from npucc.artifact.consistency import signature_faults
 from npucc.artifact.formats import NIR_FORMAT
 from npucc.artifact.manifest import Stored, StoredWeight
 from npucc.artifact.signature import Signature
@@ -20,6 +21,7 @@ from npucc.frontend.importer import Program
 from npucc.nir.stored_graph import Parsed
 from npucc.runtime.constants import evaluate
 from npucc.runtime.integer_weight import IntegerWeight, QuantizedSource
+from npucc.runtime.kernels.host import require_allowed_calls
 from npucc.runtime.simulator import SharedMemory
 from npucc.runtime.torch_types import TORCH_DTYPES, to_array
 from npucc_ir.diagnostics import Diagnostic
@@ -98,6 +100,9 @@ def read_nir(path: Path) -> Parsed:
         graph = parse_graph(str(file.member("graph.txt"), "utf-8", "replace"))
     except ParseError as failure:
         raise file.damaged(f"its graph is invalid at {failure}") from failure
+    if (fault := next(signature_faults(graph, index.signature), None)) is not None:
+        raise file.damaged(fault)
+    require_allowed_calls(graph)
 
     def loader(value: Value, stored: Stored) -> Callable[[], Tensor]:
         if (stored.dtype, stored.shape) != (value.dtype, value.shape):

@@ -22,10 +22,9 @@ from npucc.runtime.devices import Device, IntegerNpu, Npu
 from npucc.runtime.executor import Executor, Step
 from npucc.runtime.integer_kernels import LoadedWeight
 from npucc.runtime.integer_weight import IntegerWeight
-from npucc.runtime.kernels.host import has_host_kernel, require_allowed
+from npucc.runtime.kernels.host import has_host_kernel, require_allowed_calls
 from npucc.runtime.quantized import Quantized
 from npucc.runtime.torch_types import TORCH_DTYPES
-from npucc_ir import ops
 from npucc_ir.diagnostics import Code, error
 from npucc_ir.graph import Node, Value
 from npucc_ir.tensors import State
@@ -92,9 +91,7 @@ class Simulator:
         self._state = [shared.tensor(stored) for stored in manifest.initial_state]
 
         graph = file.graph
-        for node in graph.nodes:
-            if isinstance(node.op, ops.Opaque):
-                require_allowed(node.op.target)
+        require_allowed_calls(graph)
         nodes = {node.name: node for node in graph.nodes}
         values = {v.name: v for v in (*graph.inputs, *(r for n in graph.nodes for r in n.results))}
         devices = {"host": Device(self._host_operand)}

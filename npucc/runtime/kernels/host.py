@@ -17,6 +17,7 @@ from npucc.runtime.kernels.registry import kernel
 from npucc.runtime.torch_types import TORCH_DTYPES, type_of
 from npucc_ir import ops
 from npucc_ir.diagnostics import Code, error
+from npucc_ir.graph import Graph
 
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 
@@ -94,6 +95,13 @@ def require_allowed(target: str) -> None:
         message = f"an artifact may not call {target.removesuffix('.default')}: {reason}"
         help = "do that work outside the model, or in a torch.library custom operator"
         raise error(Code.UNSAFE_FILE, message, help=help)
+
+
+def require_allowed_calls(graph: Graph) -> None:
+    """So that a file is refused before any of it runs."""
+    for node in graph.nodes:
+        if isinstance(node.op, ops.Opaque):
+            require_allowed(node.op.target)
 
 
 def has_host_kernel(target: str) -> bool:
