@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from npucc.color.blockers import rank_blockers
@@ -10,6 +10,7 @@ from npucc.color.coloring import Coloring
 from npucc.color.problem import HOST, Segment, device_name
 from npucc.color.reasons import reasons
 from npucc.color.solver import TOLERANCE
+from npucc.color.statement import held_as
 from npucc.options import Options
 from npucc.report import (
     UNPLACED,
@@ -22,6 +23,7 @@ from npucc.report import (
     Summary,
 )
 from npucc.units import duration, percent
+from npucc_ir import ops
 from npucc_ir.collector import collector_paused
 from npucc_ir.diagnostics import Code, Diagnostic, diagnostic
 from npucc_targets.cost import CostModel
@@ -76,12 +78,16 @@ def _unproven(summary: Summary, options: Options) -> list[Diagnostic]:
 
 
 def _memory(coloring: Coloring) -> list[MemoryReport]:
+    caches: Counter[int] = Counter()  # the allocator holds them as it does weights
+    for node, device in zip(coloring.nodes, coloring.plan.devices, strict=True):
+        if isinstance(node.op, ops.CachedAttention):
+            caches[device] += sum(held_as(node, index, 16).nbytes for index in (4, 5))
     return [
         MemoryReport(
             device=device_name(chip),
             capacity_bytes=coloring.problem.capacity(chip),
-            weight_bytes=memory.weight_bytes,
-            state_bytes=memory.state_bytes,
+            weight_bytes=memory.weight_bytes - caches[chip],
+            state_bytes=memory.state_bytes + caches[chip],
             activation_bytes=memory.activation_bytes,
             peak_live_bytes=memory.peak_live_bytes,
         )

@@ -44,7 +44,7 @@ def state_problem(
     @cache
     def priced(node: Node, precision: Precision) -> tuple[int, int, list[_Held]]:
         constants = (index for index, operand in enumerate(node.operands) if operand.is_constant)
-        held = [_held(node, index, precision.weight_bits) for index in constants]
+        held = [held_as(node, index, precision.weight_bits) for index in constants]
         return costs.host_ns(node), costs.npu_ns(node, precision), held
 
     weights: dict[tuple[Value, str | None, int], int] = {}  # one for each form of a constant
@@ -87,7 +87,7 @@ def _flows(
     return flows
 
 
-def _held(node: Node, index: int, weight_bits: int) -> _Held:
+def held_as(node: Node, index: int, weight_bits: int) -> _Held:
     value, role = node.operands[index], operand_role(node, index)
     if role is None:
         nbytes = value.type.nbytes

@@ -4,6 +4,7 @@ import math
 
 import torch
 import transformers as hf
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 IS_VERSION_4 = hf.__version__.startswith("4.")
 WORDS = range(3, 90)
@@ -130,3 +131,18 @@ def moonvit():
     )
     inputs = _packed_images([(1, 2, 4), (1, 6, 2)], [3, PATCH, PATCH])
     return hf.Kimi_K25ForConditionalGeneration(config).eval(), inputs
+
+
+def save_tokenizer(folder, **fields):
+    """The words are a, b, c, and w6 to w99; an image's placeholder is <image>."""
+    vocabulary = ["<pad>", "<s>", "<unk>", "a", "b", "c", *(f"w{n}" for n in range(6, 100))]
+    vocabulary[PLACEHOLDER] = "<image>"
+    tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(vocabulary)}, "<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer.add_special_tokens(["<image>"])
+    fast = hf.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, pad_token="<pad>", bos_token="<s>", **fields
+    )
+    fast.save_pretrained(folder)
+    return fast

@@ -7,7 +7,6 @@ import pytest
 import torch
 import transformers as hf
 from PIL import Image
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from torch import nn, randn
 
 import npucc
@@ -101,16 +100,6 @@ def test_no_samples(tmp_path):
     assert "holds no calibration data" in str(failure_of("E301", samples_in, tmp_path))
 
 
-def save_tokenizer(folder):
-    vocabulary = {word: n for n, word in enumerate(["<pad>", "<s>", "<unk>", "a", "b", "c"])}
-    tokenizer = Tokenizer(models.WordLevel(vocabulary, "<unk>"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
-    hf.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, pad_token="<pad>", bos_token="<s>"
-    ).save_pretrained(folder)
-
-
 def prepared(folder, calibration, example=None):
     source = resolve(folder, kwargs=example)
     return [
@@ -120,7 +109,7 @@ def prepared(folder, calibration, example=None):
 
 def test_text_is_cut_into_windows_and_prompts_are_padded(tmp_path):
     builders.decoder("llama").save_pretrained(tmp_path)
-    save_tokenizer(tmp_path)
+    builders.save_tokenizer(tmp_path)
     example = builders.text_inputs(builders.words(1, 4))
     (tmp_path / "text.txt").write_text("a b c\nc b a a")
     windows = prepared(tmp_path, tmp_path / "text.txt", example)
@@ -142,7 +131,7 @@ def test_pictures_and_prompts_for_a_vision_language_model(tmp_path):
         image_token_index=builders.PLACEHOLDER,
     )
     hf.LlavaForConditionalGeneration(config).save_pretrained(tmp_path)
-    save_tokenizer(tmp_path)
+    builders.save_tokenizer(tmp_path)
     processor = {
         "image_processor_type": "CLIPImageProcessor",
         "size": {"shortest_edge": 8},
