@@ -1,0 +1,99 @@
+"""One command compiles a checkpoint, and `run` answers without it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+import transformers as hf
+from PIL import Image
+
+from models import builders
+
+TEMPLATE = (
+    "w7 {% set parts = messages[0].content %}{% if parts is string %}{{ parts }}{% else %}"
+    "{% for part in parts %}{{ part.text if part.type == 'text' else 'w98 <image> w99 ' }}"
+    "{% endfor %}{% endif %} w8"
+)
+EXACT = ["--quant", "none", "--allocator", "greedy", "--max-context", "40", "-o", "m.nxq"]
+
+
+def test_a_language_model(npucc):
+    model = builders.decoder("llama")
+    model.save_pretrained("checkpoint")
+    tokenizer = builders.save_tokenizer("checkpoint", chat_template=TEMPLATE)
+    status, out, _ = npucc("compile", "checkpoint", *EXACT)
+    assert (status, "tokens a second" in out) == (0, True)
+    shutil.rmtree("checkpoint")
+
+    def expected(*ids):
+        answer = model.generate(torch.tensor([ids]), max_new_tokens=5, do_sample=False)[
+            0, len(ids) :
+        ]
+        return tokenizer.decode(answer, skip_special_tokens=True)
+
+    def answers(*arguments):
+        return [
+            line.strip()
+            for line in npucc("run", "m.nxq", "--max-new-tokens", 5, *arguments).out.splitlines()
+            if line
+        ]
+
+    assert answers("--prompt", "a b", "--prompt", "c") == [expected(7, 3, 4, 8), expected(7, 5, 8)]
+    assert answers("--prompt", "a b", "--raw") == [expected(1, 3, 4)]
+    hot = ("--prompt", "a", "--temperature", 2, "--seed")
+    assert answers(*hot, 1) == answers(*hot, 1) != answers(*hot, 2)
+    status, _, err = npucc("run", "m.nxq", "--prompt", "a " * 50)
+    assert (status, "--max-context 52" in err) == (1, True)
+    assert (
+        json.loads(npucc("explain-coloring", "m.nxq", "--entry", "prefill", "--json").out)["entry"]
+        == "prefill"
+    )
+
+
+def test_a_vision_language_model_without_its_processor(npucc):
+    model, _ = builders.qwen2_5_vl()
+    model.save_pretrained("checkpoint")
+    tokenizer = builders.save_tokenizer("checkpoint", chat_template=TEMPLATE)
+    sizes = {"patch_size": builders.PATCH, "size": {"shortest_edge": 64, "longest_edge": 4096}}
+    Path("checkpoint/preprocessor_config.json").write_text(
+        json.dumps({"image_processor_type": "Qwen2VLImageProcessor", **sizes})
+    )
+    picture = Image.radial_gradient("L").resize((48, 32)).convert("RGB")
+    picture.save("wide.png")
+    pixels = hf.Qwen2VLImageProcessorPil(**sizes)(
+        images=picture.resize((24, 16)), return_tensors="pt"
+    )
+    ids = torch.tensor([[7, 98, *[builders.PLACEHOLDER] * 6, 99, 3, 8]])
+    expected = model.generate(
+        input_ids=ids,
+        mm_token_type_ids=(ids == builders.PLACEHOLDER).int(),
+        **pixels,
+        max_new_tokens=5,
+        do_sample=False,
+    )
+
+    assert (
+        npucc(
+            "compile", "checkpoint", *EXACT, "--image-size", "16x16", "--image-size", "24x16"
+        ).status
+        == 0
+    )
+    _, out, err = npucc(
+        "run", "m.nxq", "--prompt", "a", "--image", "wide.png", "--max-new-tokens", 5
+    )
+    assert out.strip() == tokenizer.decode(expected[0, ids.shape[1] :], skip_special_tokens=True)
+    assert "wide.png is resized from 48x32 to 24x16" in err
+
+    Path("data.jsonl").write_text('{"prompt": "a b", "image": "wide.png"}\n{"prompt": "c"}')
+    status, out, _ = npucc(
+        "compile",
+        "checkpoint",
+        *EXACT[2:],
+        "--image-size",
+        "24x16",
+        "--calibration",
+        "data.jsonl",
+        "--json",
+    )
+    assert (status, json.loads(out)["diagnostics"]) == (0, [])
