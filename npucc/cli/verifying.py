@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -26,7 +27,9 @@ _FIGURES = ("cosine>", "SQNR>", "worst channel>")
 def verify_command(
     artifact: flags.ArtifactPath,
     source: flags.Source,
-    inputs: flags.Inputs = None,
+    inputs: Annotated[
+        Path | None, Option(help="Tensors, or for a Hugging Face model a picture or a text file.")
+    ] = None,
     prompt: Annotated[str | None, Option(help="For an artifact that generates.")] = None,
     tolerance: Annotated[
         float | None,
@@ -43,11 +46,18 @@ def verify_command(
         raise typer.BadParameter("--prompt is for an artifact that generates, in place of --inputs")
 
     from npucc.frontend.sources import resolve
+    from npucc.runtime.tensor_files import SUFFIXES
+    from npucc.verify.inputs import with_natural_picture, with_prepared
 
     load_plugins(plugin or ())
     shapes = [{value.name: value.shape for value in file.graph.inputs}]  # for inputs to be made up
     # Its file may define the custom operators too.
-    model = resolve(source, inputs=inputs, shapes=shapes, trust=bool(trust))
+    is_raw = inputs is not None and inputs.suffix.lower() not in SUFFIXES
+    model = resolve(source, inputs=None if is_raw else inputs, shapes=shapes, trust=bool(trust))
+    if inputs and is_raw:
+        model = with_prepared(model, inputs)
+    elif not inputs and (done := file.report.quantization) and done.samples > 1:
+        model = with_natural_picture(model)
     loaded = npucc.load(artifact)
     if file.generation is None:
         from npucc.verify.forward import verify
@@ -69,10 +79,19 @@ def _view(result: Verification, everything: bool) -> Iterator[RenderableType]:
     outputs, nodes = result.outputs, result.nodes
     if not everything and len(outputs) > _SHOWN_ROWS:
         yield text(f"the worst {_SHOWN_ROWS} of {len(outputs)} outputs")
-        outputs = sorted(outputs, key=lambda check: -check.error)[:_SHOWN_ROWS]
+        outputs = sorted(outputs, key=lambda c: (c.passed, -c.relative_error))[:_SHOWN_ROWS]
     yield table(
-        ["output", "error>", *_FIGURES, ""],
-        ((c.name, f"{c.error:.3g}", *_figures(c), "ok" if c.passed else "FAILED") for c in outputs),
+        ["output", "error>", "limit>", *_FIGURES, ""],
+        (
+            (
+                c.name,
+                f"{c.error:.3g}",
+                f"{c.tolerance:g}",
+                *_figures(c),
+                "ok" if c.passed else "FAILED",
+            )
+            for c in outputs
+        ),
     )
     if nodes:
         yield ""
@@ -99,7 +118,7 @@ def _view(result: Verification, everything: bool) -> Iterator[RenderableType]:
     if result.passed:
         yield text("the simulated artifact matches its source within the tolerance", "green")
     elif fault := result.fault:
-        place = f" in {fault.module}" if fault.module else ""
+        place = f" in module {fault.module}" if fault.module else ""
         yield text(f"the first node to go wrong is {fault.node}{place} ({fault.cause})", "red")
 
 

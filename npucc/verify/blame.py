@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 from shlex import quote
 
-from npucc.quant.sweep import variables
 from npucc.runtime.torch_types import TORCH_DTYPES
 from npucc.verify.outputs import Judge, float_tolerance
 from npucc.verify.reference import Reference
@@ -16,15 +14,8 @@ from npucc_ir.graph import Node, ancestors
 
 _MOST_REMEDIES = 8
 _SUSPECT = 0.5  # of the most error that any node adds
+_HELPED = 0.7  # of the outputs' error: remedies that leave more are not worth proposing
 _SATURATED = 0.7  # of a node's added error
-
-
-def added_error(node: Node, run: Run) -> float:
-    before, after = (
-        max((run.agreements[value].weighted_error for value in values), default=0)
-        for values in (variables(node), node.results)
-    )
-    return math.sqrt(after**2 - before**2) if after > before else 0
 
 
 def _misfolded(reference: Reference) -> Node | None:
@@ -65,11 +56,12 @@ class Mender:
 
     def __init__(self, replay: Replay, reference: Reference, judge: Judge) -> None:
         self._replay, self._reference, self._judge = replay, reference, judge
+        self._slots = reference.slots()
 
     def fault(self, run: Run) -> Fault | None:
         if (node := self._suspect(run)) is None:
             return None
-        replay, added = self._replay, added_error(node, run)
+        replay, added = self._replay, run.added[node]
         fault = Fault(
             node=node.name,
             module=node.origin.site.module,
@@ -89,18 +81,19 @@ class Mender:
             return fault.model_copy(update={"cause": "calibration", "text": text})
 
         remedies, mended = self._remedies(run)
+        if not self._passes(mended) and self._worst(mended) > _HELPED * self._worst(run):
+            remedies = {}  # the error is spread over many nodes
         node = min(remedies, key=replay.graph.nodes.index, default=node)
         worst = max((run.agreements[v] for v in node.results), key=lambda a: a.weighted_error)
-        checks = self._checks(mended)
         return Fault(
             node=node.name,
             module=node.origin.site.module,
             cause="quantization",
-            text=f"it adds an error of {added_error(node, run):.3g}; channel {worst.worst_channel}"
+            text=f"it adds an error of {run.added[node]:.3g}; channel {worst.worst_channel}"
             f" is off by {worst.worst_channel_error:.3g}",
             flags=[_flag(each, how) for each, how in remedies.items()],
-            error_with_flags=max(check.error for check in checks) if remedies else None,
-            is_mended=all(check.passed for check in checks),
+            error_with_flags=self._worst(mended) if remedies else None,
+            is_mended=self._passes(mended),
         )
 
     def _remedies(self, run: Run) -> tuple[dict[Node, Remedy], Run]:
@@ -125,27 +118,22 @@ class Mender:
     def _suspect(self, run: Run, remedies: Mapping[Node, Remedy] | None = None) -> Node | None:
         """The first that adds much error to a failed output. The host only hands errors on."""
         graph, replay = self._replay.graph, self._replay
-        failed = [graph.outputs[int(c.name)] for c in self._checks(run) if not c.passed]
+        failed = [graph.outputs[self._slots[c.name]] for c in self._checks(run) if not c.passed]
         reaching = {value.producer for value in ancestors(failed)}
         nodes = [n for n in graph.nodes if n in reaching and (remedies or {}).get(n) != "ignore"]
         added = {
-            n: added_error(n, run)
-            for n in nodes
-            if n in replay.in_integers or not replay.in_integers
+            n: run.added[n] for n in nodes if n in replay.in_integers or not replay.in_integers
         }
         most = max(added.values(), default=0)
         return next((node for node in added if added[node] >= _SUSPECT * most > 0), None)
 
     def _checks(self, run: Run) -> list[OutputCheck]:
-        outputs = self._reference.graph.outputs
-        return [
-            self._judge.check(
-                str(slot),
-                tensor,
-                self._reference.tensor(outputs[slot]).to(TORCH_DTYPES[outputs[slot].dtype]),
-            )
-            for slot, tensor in run.outputs.items()
-        ]
+        expected = self._reference.results()
+        actual = {name: run.outputs.get(slot, expected[name]) for name, slot in self._slots.items()}
+        return self._judge.checks(actual, expected)
+
+    def _worst(self, run: Run) -> float:
+        return max(check.error for check in self._checks(run))
 
     def _passes(self, run: Run) -> bool:
         return all(check.passed for check in self._checks(run))

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from torch import Tensor
-
 from npucc.api import Artifact
 from npucc.artifact.container import ArtifactFile
 from npucc.artifact.signature import name_arguments
 from npucc.frontend.sources import Loaded
 from npucc.quant.resources import open_resources
 from npucc.runtime.calls import flat_inputs
-from npucc.runtime.structure import named_tensors, rebuild
-from npucc.runtime.torch_types import TORCH_DTYPES
-from npucc.verify.blame import Mender, added_error, fold_fault
+from npucc.verify.blame import Mender, fold_fault
 from npucc.verify.outputs import OTHER_SOURCE, Judge, check_outputs, mismatch, simulated
 from npucc.verify.reference import Reference
 from npucc.verify.replay import Replay, Run
@@ -53,7 +49,7 @@ def verify(artifact: Artifact, source: Loaded, tolerance: float | None = None) -
         reference.run(inputs, resources)
         replay = Replay(file, reference, reference.sample(inputs, resources), resources)
         if is_cut:
-            outputs = judge.checks(simulated(artifact, source), _results(reference))
+            outputs = judge.checks(simulated(artifact, source), reference.results())
         else:
             outputs = check_outputs(artifact, source, tolerance)
         run, fault = replay.run({}), None
@@ -73,11 +69,6 @@ def verify(artifact: Artifact, source: Loaded, tolerance: float | None = None) -
     )
 
 
-def _results(reference: Reference) -> dict[str, Tensor]:
-    tensors = [reference.tensor(v).to(TORCH_DTYPES[v.dtype]) for v in reference.graph.outputs]
-    return named_tensors(rebuild(reference.program.signature.result, tensors))
-
-
 def _node_checks(file: ArtifactFile, reference: Reference, run: Run) -> list[NodeCheck]:
     checks = []
     for node, placed in zip(file.graph.nodes, file.report.nodes, strict=True):
@@ -88,7 +79,7 @@ def _node_checks(file: ArtifactFile, reference: Reference, run: Run) -> list[Nod
                     **dict(run.agreements[worst]),
                     **placed.model_dump(include={"name", "op", "module", "source", "device"}),
                     bits=placed.bits if file.manifest.encodings else "",
-                    added_error=added_error(node, run),
+                    added_error=run.added[node],
                     fold_error=reference.fold_errors.get(worst.name),
                 )
             )
@@ -104,12 +95,12 @@ def _help(fault: Fault | None) -> str:
     flags = " ".join(fault.flags)
     if fault.is_mended:
         return f"compile with {flags}; simulated so, the error is {fault.error_with_flags:.3g}"
-    tried = (
-        f"even with {flags} the simulated error is {fault.error_with_flags:.3g}; " if flags else ""
-    )
+    tried = "no few nodes are to blame"
+    if flags:
+        tried = f"{flags} lowers the simulated error only to {fault.error_with_flags:.3g}"
     return {
         "folding": "this is a fault in npucc; `npucc reduce --mismatch --quant none` isolates it",
         "weights": OTHER_SOURCE,
         "calibration": "compile with --calibration data that is like these inputs",
-        "quantization": f"{tried}use a wider --quant, or --calibration data like these inputs",
+        "quantization": f"{tried}; use a wider --quant, or more --calibration data like these",
     }[fault.cause]

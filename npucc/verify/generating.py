@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -49,9 +50,14 @@ def verify_generation(
         )
     )
     actual += [artifact.decode([token])[0] for token in continued.sequences[0, length:-1].tolist()]
+    expected = [each[0] for each in continued.logits]
     outputs = Judge.of(artifact.report, tolerance).checks(
-        {f"logits.{step}": each for step, each in enumerate(actual)},
-        {f"logits.{step}": each[0].to(model.dtype) for step, each in enumerate(continued.logits)},
+        *(_centred(logits, model.dtype) for logits in (actual, expected))
     )
     failure = mismatch(outputs, "compile with --task forward, which is verified node by node")
     return Verification(passed=not failure, outputs=outputs, diagnostics=failure)
+
+
+def _centred(steps: Sequence[Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+    """Softmax is blind to a shift of all logits, so that is neither an error nor hides one."""
+    return {f"logits.{n}": (each - each.mean()).to(dtype) for n, each in enumerate(steps)}

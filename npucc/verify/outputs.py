@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import copy
+import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import TypeVar
 
 import torch
@@ -15,7 +18,7 @@ from npucc.frontend.sources import Loaded
 from npucc.report import Report
 from npucc.runtime.structure import named_tensors
 from npucc.verify.agreement import agreement
-from npucc.verify.results import OutputCheck
+from npucc.verify.results import Agreement, OutputCheck
 from npucc_ir.diagnostics import Code, Diagnostic, NpuccError, Place, describe, diagnostic, error
 
 T = TypeVar("T")
@@ -24,6 +27,8 @@ T = TypeVar("T")
 _TOLERANCES = {torch.float16: 0.01, torch.bfloat16: 0.05}
 _FLOAT_TOLERANCE = 1e-4
 _QUANTIZED_TOLERANCE = 0.1
+# Against its own small channels and without its mean, a sound tensor's error is this much larger.
+_WEIGHTED_ALLOWANCE = 2.5
 
 OTHER_SOURCE = "was the artifact compiled from this source?"
 
@@ -54,14 +59,25 @@ class Judge:
                     f"the artifact and the model differ in the shape or presence of output {name}"
                 )
                 raise error(Code.MISMATCH, message, help=OTHER_SOURCE)
-        return [self.check(name, actual[name], wanted) for name, wanted in expected.items()]
+        found = {name: agreement(actual[name], wanted) for name, wanted in expected.items()}
+        squares = defaultdict(list)
+        for name, each in found.items():
+            squares[self._field(name)].append(each.relative_error**2)
+        return [
+            self._check(name, each, math.sqrt(fmean(squares[self._field(name)])), expected[name])
+            for name, each in found.items()
+        ]
 
-    def check(self, name: str, actual: Tensor, expected: Tensor) -> OutputCheck:
+    def _field(self, name: str) -> str:
+        """The tensors of one field, as of a cache, share a verdict on their plain error."""
+        return name.partition(".")[0] if self.is_quantized else name
+
+    def _check(self, name: str, found: Agreement, plain: float, expected: Tensor) -> OutputCheck:
         """One scale for a tensor can lose its small channels and leave the plain error tiny."""
-        found = agreement(actual, expected)
         default = _QUANTIZED_TOLERANCE if self.is_quantized else float_tolerance(expected.dtype)
-        tolerance = default if self.tolerance is None else self.tolerance
-        worst = max(found.relative_error, found.weighted_error if self.is_quantized else 0)
+        worst, tolerance = plain, default if self.tolerance is None else self.tolerance
+        if self.is_quantized and found.weighted_error > _WEIGHTED_ALLOWANCE * plain:
+            worst, tolerance = found.weighted_error, _WEIGHTED_ALLOWANCE * tolerance
         return OutputCheck(
             **dict(found),
             name=name,
@@ -101,9 +117,7 @@ def mismatch(
 ) -> list[Diagnostic]:
     if not (failed := [check for check in checks if not check.passed]):
         return []
-    worst = max(failed, key=lambda check: check.error)
-    message = (
-        f"output {worst.name} is off by {worst.error:.3g}, past the tolerance of"
-        f" {worst.tolerance:g}"
-    )
+    worst = max(failed, key=lambda check: (check.error, check.relative_error))
+    subject = "the output" if worst.name == "output" else f"output {worst.name}"
+    message = f"{subject} is off by {worst.error:.3g}, past the tolerance of {worst.tolerance:g}"
     return [diagnostic(Code.MISMATCH, message, help=help, places=places)]

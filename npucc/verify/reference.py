@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from npucc.artifact.manifest import Manifest
@@ -18,6 +19,8 @@ from npucc.quant.in_float import bind_float
 from npucc.quant.resources import Held, Resources
 from npucc.quant.sweep import Bound, Sample, sweep, variables
 from npucc.runtime.constants import evaluate
+from npucc.runtime.structure import named_tensors, rebuild
+from npucc.runtime.torch_types import TORCH_DTYPES
 from npucc.verify.agreement import agreement
 from npucc_ir import ops
 from npucc_ir.extract import copied
@@ -75,8 +78,20 @@ class Reference:
         tensors = [*inputs, *map(evaluate, self.program.initial_state)]
         return Sample("the inputs", [resources.hold(tensor) for tensor in tensors])
 
-    def tensor(self, value: Value) -> Tensor:
-        return evaluate(value) if value.is_constant else self.values[value.name].get()
+    def slots(self) -> dict[str, int]:
+        """The graph's output for each tensor of the result, by its path."""
+        numbers = torch.arange(len(self.graph.outputs)).unbind()
+        result = rebuild(self.program.signature.result, numbers)
+        return {name: int(slot) for name, slot in named_tensors(result).items()}
+
+    def results(self) -> dict[str, Tensor]:
+        values = {name: self.graph.outputs[slot] for name, slot in self.slots().items()}
+        return {
+            name: (evaluate(v) if v.is_constant else self.values[v.name].get()).to(
+                TORCH_DTYPES[v.dtype]
+            )
+            for name, v in values.items()
+        }
 
 
 def _run(graph: Graph, sample: Sample, resources: Resources) -> Iterator[tuple[Value, Held]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Literal, NamedTuple
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from npucc.artifact.container import ArtifactFile
-from npucc.artifact.manifest import Encoding, npu_constant_key
+from npucc.artifact.manifest import Encoding, keeps_encoding, npu_constant_key
 from npucc.precision import encoding_leaders
 from npucc.quant.in_float import bind_float, with_constants
 from npucc.quant.resources import Resources
@@ -37,6 +38,7 @@ _SHARED_SIGNS = 0.75
 
 class Run(NamedTuple):
     agreements: dict[Value, Agreement]
+    added: dict[Node, float]  # the weighted error beyond that of its worst operand
     outputs: dict[int, Tensor]  # by slot, other than constants
 
 
@@ -63,7 +65,7 @@ class Replay(Simulator):
         for value, leader in self._leaders.items():
             if leader in widened and value.name in encodings:
                 encodings[value.name] = self._wide(encodings[value.name], leader)
-        found = Run({}, {})
+        found = Run({}, dict.fromkeys(self.graph.nodes, 0.0), {})
         bind = partial(self._bind, remedies, encodings)
         for _, new, live in sweep(self.graph, [self._sample], bind, self._resources):
             for value in new:
@@ -73,7 +75,20 @@ class Replay(Simulator):
                 found.agreements[value] = agreement(
                     *(self._kept(value, t) for t in (tensor, expected))
                 )
+        for node in self.graph.nodes:
+            before, after = (
+                max((found.agreements[value].weighted_error for value in values), default=0)
+                for values in (variables(node), node.results)
+            )
+            if after > before:
+                owner = self._rounder(node)
+                found.added[owner] = max(found.added[owner], math.sqrt(after**2 - before**2))
         return found
+
+    def _rounder(self, node: Node) -> Node:
+        """A reshape or a slice adds no error, but may show that of the node that made its codes."""
+        maker = node.operands and keeps_encoding(node) and self._leaders[node.result].producer
+        return maker if maker and {maker, node} <= self.in_integers else node
 
     def leaders_of(self, node: Node) -> set[Value]:
         """Those of the encodings that an override of `node` widens."""

@@ -26,7 +26,9 @@ class OutputCheck(Agreement):
     name: str
     shape: list[int]
     tolerance: float
-    error: float  # what is held against the tolerance
+    error: (
+        float  # its field's relative error or its own weighted one: whichever is nearer its limit
+    )
     passed: bool
 
 

@@ -9,6 +9,7 @@ import transformers as hf
 
 from npucc.fold import passes
 from npucc.fold.driver import rule
+from npucc.verify.inputs import dead_leaves
 from npucc_ir import ops
 
 CASES = Path(__file__).parents[2] / "docs" / "examples" / "cases.py"
@@ -123,6 +124,22 @@ def test_a_cut_graph_is_verified_at_its_cut(verified):
     result = verified("planted.py:layers", "--outputs", "1,linear_2")
     assert result["passed"]
     assert [output["name"] for output in result["outputs"]] == ["relu_0", "linear_2"]
+
+
+def test_a_picture_is_prepared_by_the_models_processor(verified):
+    config = hf.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], num_labels=16)
+    hf.ResNetForImageClassification(config).save_pretrained("net")
+    processor = {"image_processor_type": "ViTImageProcessor", "size": {"height": 32, "width": 32}}
+    Path("net/preprocessor_config.json").write_text(json.dumps(processor))
+    Path("photos").mkdir()
+    for seed in (1, 2):
+        dead_leaves(seed).save(f"photos/{seed}.png")
+    own, given = (
+        verified("net", "--calibration", "photos", against=["net", *inputs])
+        for inputs in ([], ["--inputs", "photos/1.png"])
+    )
+    assert own["passed"] == given["passed"] is True
+    assert own["outputs"] != given["outputs"]
 
 
 def test_an_artifact_that_generates_is_verified_step_by_step(verified):

@@ -1,0 +1,158 @@
+"""The models and files of docs/diagnostics.md.
+
+python faults.py          writes the files
+python faults.py NAME     shows a diagnostic that the command line can't give on its own
+"""
+
+import json
+import sys
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from torch import nn
+
+import npucc
+from npucc.cli.main import main
+
+
+class Model(nn.Module):
+    def __init__(self, forward):
+        super().__init__()
+        self.fc, self.function = nn.Linear(8, 8), forward
+        self.train(False)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def made(forward):
+    return Model(forward), (torch.ones(2, 8),)
+
+
+def plain():
+    return made(lambda m, x: m.fc(x).relu())
+
+
+def unsupported():
+    return made(lambda m, x: torch.special.i0e(m.fc(x)))
+
+
+def raising():
+    return made(lambda m, x: m.fc(x) * {}["scale"])
+
+
+def returning_a_function():
+    return made(lambda m, x: (m.fc(x), len))
+
+
+def branching():
+    return made(lambda m, x: m.fc(x) if x.sum() > 0 else x)
+
+
+def branching_on_weights():
+    return made(lambda m, x: x if m.fc(x).sum() > 0 else -x)
+
+
+def remembering():
+    return made(lambda m, x: setattr(m, "last", x) or m.fc(x))
+
+
+def masking():
+    causal = torch.ones(2, 2, dtype=torch.bool).tril()
+    attend = nn.functional.scaled_dot_product_attention
+    return made(lambda m, x: attend(*[x[None, None]] * 3, attn_mask=causal))
+
+
+def training():
+    return nn.Linear(8, 8), (torch.ones(2, 8),)
+
+
+def not_finite():
+    model, inputs = plain()
+    model.fc.weight.data[0, 0] = torch.nan
+    return model, inputs
+
+
+def table():
+    return nn.Embedding(4, 8).eval(), (torch.tensor([1]),)
+
+
+def stack():
+    layers = (nn.Linear(512, 512) for _ in range(6))
+    return nn.Sequential(*layers).eval(), (torch.ones(256, 512),)
+
+
+def write_files():
+    import onnx
+    import onnx.parser
+    from PIL import Image
+
+    Path("slow.toml").write_text('extends = "generic"\nnpu.clock_ghz = -1\n')
+    Path("small.toml").write_text('extends = "aries-rb"\nnpu.memory_gib = 0.0012\n')
+    Path("vendor.mxq").write_bytes(bytes(64))
+    Path("remote").mkdir(exist_ok=True)
+    config = {"model_type": "acme", "auto_map": {"AutoConfig": "acme.Config"}}
+    Path("remote/config.json").write_text(json.dumps(config))
+    np.save("wide.npy", np.ones((2, 9)))
+    np.save("negative.npy", -np.ones((2, 8)))
+    np.save("token.npy", np.array([9]))
+    Image.new("RGB", (100, 60)).save("photo.png")
+    graphs = {
+        "dynamic": "(float[batch, 8] x) => (float[batch, 8] y) { y = Relu(x) }",
+        "qdq": """(float[2, 8] x) => (float[2, 8] y) <float s = {0.1}, int8 z = {0}> {
+            q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  y = Tanh(d) }""",
+    }
+    for name, graph in graphs.items():
+        text = f'<ir_version: 10, opset_import: ["" : 20]> g {graph}'
+        onnx.save(onnx.parser.parse_model(text), f"{name}.onnx")
+
+
+def internal():
+    with patch("npucc.stages.color", side_effect=ZeroDivisionError("a planted fault")):
+        main(["compile", "faults.py:plain"])
+
+
+def raising_fold():
+    from npucc.fold import driver, passes
+    from npucc_ir import ops
+
+    planted = driver.Rule("planted", (ops.Relu,), lambda *_: 1 // 0)
+    with patch.dict(passes.PASSES, fuse=[planted]):
+        main(["compile", "faults.py:plain", "--dry-run"])
+
+
+def out_of_work():
+    with patch("npucc.color.coloring.WORK", 0):
+        main(["compile", "faults.py:stack", "--target", "small.toml", "--dry-run"])
+
+
+def forgotten_operator():
+    library = torch.library.Library("vendor", "DEF")
+    library.define("twice(Tensor x) -> Tensor")
+    library.impl("twice", lambda x: x * 2, "CompositeExplicitAutograd")
+    npucc.compile(*made(lambda m, x: torch.ops.vendor.twice(x))).save("custom.nxq")
+    library._destroy()
+    main(["run", "custom.nxq", "--inputs", "negative.npy"])
+
+
+def unspelt_operator():
+    from npucc.export.folder import SPELLINGS
+    from npucc_ir import ops
+
+    npucc.compile(*plain(), allocator="greedy", output="relu.nxq")
+    with patch.dict(SPELLINGS):
+        del SPELLINGS[ops.Relu]
+        main(["export", "relu.nxq", "--onnx", "exported"])
+
+
+def dry_run():
+    try:
+        npucc.compile(*plain(), dry_run=True).save("plain.nxq")
+    except npucc.NpuccError as failure:
+        print(failure)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1] if sys.argv[1:] else "write_files"]()
