@@ -1,4 +1,7 @@
-"""The files' format numbers. A file opens only in a version that writes the same number."""
+"""The files' format numbers. docs/formats.md specifies both formats.
 
-FORMAT = 0  # of .nxq
-NIR_FORMAT = 0
+Whoever raises one must go on reading the earlier formats: tests/formats holds files of each.
+"""
+
+FORMAT = 1  # of .nxq
+NIR_FORMAT = 1

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ortools.sat.python import cp_model
 
@@ -22,9 +23,22 @@ class Answer(NamedTuple):
     work: float  # in CP-SAT's deterministic seconds
 
 
+class _Interruptible(cp_model.CpSolver):
+    """Left to itself, CP-SAT takes Ctrl-C as the end of its search, and compiling goes on."""
+
+    def solve(self, model: cp_model.CpModel, solution_callback: Any = None) -> Any:
+        self.parameters.catch_sigint_signal = False
+        with ThreadPoolExecutor(1) as pool:
+            search = pool.submit(super().solve, model, solution_callback)
+            try:
+                return search.result()
+            finally:
+                self.stop_search()
+
+
 def new_solver(work: float) -> cp_model.CpSolver:
     """One worker and a limit on work, not time, so that every machine gives the same answer."""
-    solver = cp_model.CpSolver()
+    solver = _Interruptible()
     solver.parameters.num_workers = 1
     solver.parameters.max_deterministic_time = work
     solver.parameters.linearization_level = 2  # cuts and capacities relax well to an LP
