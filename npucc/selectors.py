@@ -25,10 +25,19 @@ class Names(NamedTuple):
     captured: Sequence[str] = ()
 
 
+def captured_names(node: Node) -> list[str]:
+    """Its calls' FX names, and the modules that were dropped into it: an ONNX node is a module."""
+    sites, own = node.origin.sites(with_dropped=True), {site.module for site in node.origin.sites()}
+    names = [*(site.name for site in sites), *(s.module for s in sites if s.module not in own)]
+    return list(dict.fromkeys(filter(None, names)))
+
+
 def names_of(node: Node, selector: str) -> Names:
     """All that was folded away is walked through only if the selector asks for it."""
     if selector.startswith(_CAPTURED):
-        return Names("", "", (), [site.name for site in node.origin.sites(with_dropped=True)])
+        return Names(
+            "", "", (), [*captured_names(node), *(site.module for site in node.origin.sites())]
+        )
     paths = [path for site in node.origin.sites() for path in (site.module, site.stored_module)]
     return Names(node.name, node.op.label, paths)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from npucc.color.blockers import rank_blockers
 from npucc.color.coloring import Coloring
@@ -22,6 +22,7 @@ from npucc.report import (
     SegmentReport,
     Summary,
 )
+from npucc.selectors import captured_names
 from npucc.units import duration, percent
 from npucc_ir import ops
 from npucc_ir.collector import collector_paused
@@ -134,15 +135,11 @@ def _nodes(coloring: Coloring, options: Options) -> list[NodeReport]:
                     RefusalReport(limit=each.cause, observed=each.observed, basis=each.basis)
                     for each in coloring.standings[node].npu_refusals
                 ],
-                captured=_distinct(site.name for site in node.origin.sites(with_dropped=True)),
-                stored_modules=_distinct(site.stored_module for site in sites),
+                captured=captured_names(node),
+                stored_modules=sorted({site.stored_module for site in sites} - {""}),
             )
         )
     return reports
-
-
-def _distinct(names: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(filter(None, names)))
 
 
 def _segment(coloring: Coloring, segment: Segment, reports: list[NodeReport]) -> SegmentReport:

@@ -15,7 +15,7 @@ import numpy as np
 
 from npucc.fold.driver import FoldContext
 from npucc.fold.passes import fold
-from npucc.nir.stored_graph import Parsed
+from npucc.nir.stored_graph import Parsed, flat_signature
 from npucc.runtime.constants import identity
 from npucc.units import size
 from npucc_ir import ops
@@ -38,6 +38,8 @@ def without_values(parsed: Parsed) -> tuple[Parsed, list[Diagnostic]]:
     """With a note of whatever had to stay."""
     parsed = replace(parsed.copy(), inputs=None)
     graph = parsed.program.graph
+    # The call's own signature holds its plain arguments, and arrays among them.
+    parsed.program.signature = flat_signature(graph, parsed.program.signature.state)
     kinds = _kinds(graph)
     trial, kept = _Trial(graph), defaultdict(list)
     for kind, values in kinds.items():

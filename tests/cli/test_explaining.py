@@ -161,6 +161,12 @@ def test_a_node_is_found_by_a_call_that_was_folded_into_it_and_shows_its_limits(
     assert "at most 16 bits; observed: this is i64; basis: derived" in shown
 
 
+def test_a_module_that_was_folded_away_finds_its_heir(npucc):
+    model = nn.Sequential(nn.Linear(4, 4), Net(lambda _, x: x * 1), nn.Tanh()).eval()
+    api.compile(model, (torch.randn(2, 4),)).save("m.nxq")
+    assert [node.op for node in answer(npucc, "m.nxq", "--node", "1").nodes] == ["linear"]
+
+
 def test_the_default_view_fits_a_screen_and_needs_neither_solver_nor_numpy(npucc):
     saved()
     program = (

@@ -24,7 +24,7 @@ class Secret(nn.Module):
         self.register_buffer("secret_shift", torch.full((512,), 0.5) + torch.arange(512) % 2, False)
         self.register_buffer("secret_count", torch.zeros(512))
 
-    def forward(self, secret_input, secret_ids):
+    def forward(self, secret_input, secret_ids, secret_tag):
         assert secret_ids.tolist()[0] == 987654321
         self.secret_count += 1
         y = self.secret_layer(secret_input + self.secret_shift) + self.secret_count
@@ -32,7 +32,7 @@ class Secret(nn.Module):
 
 
 def secret():
-    return Secret().eval(), (torch.randn(256, 512), torch.tensor([987654321, 5]))
+    return Secret().eval(), (torch.randn(256, 512), torch.tensor([987654321, 5]), "987654321")
 
 
 class Long(nn.Module):

@@ -9,7 +9,10 @@ from torch import nn, randn
 
 import npucc
 from models import builders
+from npucc.config import Config
 from npucc.frontend.sources import resolve
+from npucc.nir.file import write_nir
+from npucc.nir.parsing import parse
 from npucc.quant import limits, weight_rows
 from support import by_module, compile_quantized, failure_of, relative_error
 
@@ -148,6 +151,17 @@ def test_a_quantized_checkpoint_keeps_its_integers(how, tmp_path):
     exact_table = npucc.compile(tmp_path, embedding_bits="float", **options)
     assert relative_error(exact_table(**inputs).logits, expected) < 1e-3
     torch.testing.assert_close(resolve(tmp_path).model(**inputs).logits, expected)
+
+
+def test_a_saved_graph_keeps_a_checkpoints_integers(tmp_path):
+    compress(builders.decoder(), tmp_path, bits=4)
+    options = {"allocator": "greedy", "quant": "w8a16", "task": "forward"}
+    expected = npucc.compile(tmp_path, **options).report
+    for with_weights in (True, False):
+        write_nir(path := tmp_path / "g.nir", parse(str(tmp_path), Config(), with_weights))
+        report = npucc.compile(path, dry_run=not with_weights, **options).report
+        assert report.nodes == expected.nodes
+        assert report.quantization == (expected.quantization if with_weights else None)
 
 
 def test_the_ignore_list_is_in_the_checkpoints_spelling(tmp_path):
