@@ -48,6 +48,7 @@ INFOS = {
 }
 # PyTorch has no OpInfo for these. They are compared with eager modules in other tests.
 WITHOUT_SAMPLES = {
+    "cached_attention",
     "guard",
     "rope",
     "rnn",
