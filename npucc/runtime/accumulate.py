@@ -14,10 +14,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from npucc.runtime.heap import trim_if_grown
 from npucc.runtime.integer_weight import row_blocks
-
-Geometry = tuple[list[int], list[int], list[int], int]  # stride, padding, dilation and groups
+from npucc.runtime.packed_weight import Geometry, PackedWeight
+from npucc_ir.types import Shape
 
 _WEIGHTS_AT_ONCE = 1 << 18
 _FLOAT32_WHOLE = 1 << 24  # oneDNN returns float32, which holds every whole number up to this
@@ -33,7 +32,7 @@ class Accumulator:
         dilation: Sequence[int] = (1, 1),
         groups: int = 1,
     ) -> None:
-        self._geometry = (list(stride), [0, 0], list(dilation), groups)
+        self._geometry = Geometry(tuple(stride), (0, 0), tuple(dilation), groups)
         self._upper: Accumulator | None = None
         if weight.dtype is not torch.int8:  # a wider weight goes byte by byte
             upper = (weight.int() + 128) >> 8
@@ -57,15 +56,19 @@ class Accumulator:
         self._fits_float32 = exact_bits >= 8
         self._digit_bits = min(exact_bits, safe_digit_bits())
         self._is_matrix, self._outputs = weight.dim() == 2, len(weight)
-        self._weight = weight[:, :, None, None] if self._is_matrix else weight
-        self._unit = (torch.ones(len(weight)), torch.zeros(len(weight), dtype=torch.int64))
+        # With VNNI, oneDNN's matrix kernel has one layout for any number of rows, which spares a
+        # copy. Without it, that kernel takes three times as long for one row as a 1x1 convolution.
+        self._is_pointwise = self._is_matrix and safe_digit_bits() < 8
+        filters = weight[:, :, None, None] if self._is_pointwise else weight
+        self._multiply = PackedWeight(filters, self._geometry)
+        self._weight = torch.empty(0) if self._digit_bits else weight  # for sums in float64
 
     def __call__(self, codes: Tensor, zero_point: int) -> Tensor:
         """Sums of `(codes - zero_point) * weight`, channels last, in a float that holds them."""
         if self._digit_bits:
             sums = self._in_digits(codes.contiguous(), zero_point)
         elif self._is_matrix:
-            sums = codes.double().sub_(zero_point) @ self._weight.flatten(1).double().T
+            sums = codes.double().sub_(zero_point) @ self._weight.double().T
         else:
             centred = codes.double().sub_(zero_point).movedim(-1, 1)
             sums = torch.conv2d(centred, self._weight.double(), None, *self._geometry).movedim(
@@ -83,16 +86,14 @@ class Accumulator:
         if cut.digits > 1:
             digits = (digits >> cut.shifts).bitwise_and_(cut.masks).to(torch.uint8)
         batch, height, width = (1, 1, math.prod(leading)) if self._is_matrix else leading
-        picture = digits.as_strided(
-            (cut.digits * batch, channels, height, width),
-            (height * width * channels, 1, width * channels, channels),
-        )
-        if not self._weight.is_mkldnn:
-            self._weight = _packed(self._weight, self._geometry, picture)
-            trim_if_grown()
-        sums = _convolve(picture, self._weight, self._unit, self._geometry).contiguous(
-            memory_format=torch.channels_last
-        )
+        if self._is_matrix and not self._is_pointwise:
+            sums = self._multiply(digits.view(-1, channels))
+        else:
+            picture = digits.as_strided(
+                (cut.digits * batch, channels, height, width),
+                (height * width * channels, 1, width * channels, channels),
+            )
+            sums = self._multiply(picture).contiguous(memory_format=torch.channels_last)
         shape = (
             (*leading, self._outputs)
             if self._is_matrix
@@ -138,41 +139,28 @@ def _cut(dtype: torch.dtype, digit_bits: int, rank: int) -> _Cut:
     return _Cut(bits == 8, len(shifts), lift, sign, next(columns), next(columns), places)
 
 
-def _packed(weight: Tensor, geometry: Geometry, digits: Tensor) -> Tensor:
-    scales = torch.ones(len(weight))
-    packed: Tensor = torch.ops.onednn.qconv_prepack(
-        weight.contiguous(), scales, 1.0, 0, *geometry, list(digits.shape)
-    )
-    return packed
-
-
-def _convolve(digits: Tensor, packed: Tensor, unit: Sequence[Tensor], geometry: Geometry) -> Tensor:
-    sums: Tensor = torch.ops.onednn.qconv_pointwise.default(
-        digits, 1.0, 0, packed, *unit, None, *geometry, 1.0, 0, torch.float32, "none", [], ""
-    )
-    return sums
-
-
 @cache
 def safe_digit_bits() -> int:
     """Without VNNI, pairs of products saturate at 16 bits, which 7-bit digits can't reach.
 
     Tried on the worst case. 0 means that this build has no usable kernel, and float64 is used.
     """
+    kernels = [((32, 32), 1), ((32, 32, 1, 1), 1), ((32, 32, 3, 3), 1), ((32, 1, 3, 3), 32)]
     for bits in (8, 7):
         try:
-            if all(_is_exact(bits, side, groups) for side, groups in ((1, 1), (3, 1), (3, 32))):
+            if all(_is_exact(bits, shape, groups) for shape, groups in kernels):
                 return bits
         except (AttributeError, RuntimeError):
             break
     return 0
 
 
-def _is_exact(bits: int, side: int, groups: int) -> bool:
+def _is_exact(bits: int, shape: Shape, groups: int) -> bool:
     extremes = torch.tensor([127, -128], dtype=torch.int8).repeat(16)
-    weight = extremes.view(32, 1, 1, 1).repeat(1, 32 // groups, side, side)
-    digits = torch.full((1, 6, 6, 32), (1 << bits) - 1, dtype=torch.uint8).movedim(-1, 1)
-    geometry = ([1, 1], [0, 0], [1, 1], groups)
-    unit = (torch.ones(32), torch.zeros(32, dtype=torch.int64))
-    sums = _convolve(digits, _packed(weight, geometry, digits), unit, geometry)
-    return torch.equal(sums.double(), torch.conv2d(digits.double(), weight.double(), groups=groups))
+    weight = extremes.view(32, *[1] * (len(shape) - 1)).expand(shape)
+    digits = torch.full((1, 6, 6, 32), (1 << bits) - 1, dtype=torch.uint8)
+    digits = digits.view(-1, 32) if len(shape) == 2 else digits.movedim(-1, 1)
+    sums = PackedWeight(weight, Geometry(groups=groups))(digits)
+    # All digits are equal, so each channel has one sum.
+    expected = weight.flatten(1).sum(1) * ((1 << bits) - 1)
+    return bool((sums.movedim(1, -1) == expected).all())
