@@ -4,7 +4,8 @@ The names below are the public API. Every module is internal.
 """
 
 from npucc.api import Artifact, compile, load
-from npucc.report import Report
+from npucc.core.report import Report
+from npucc.util.version import __version__
 from npucc_ir.diagnostics import NpuccError
 
-__all__ = ["Artifact", "NpuccError", "Report", "compile", "load"]
+__all__ = ["Artifact", "NpuccError", "Report", "__version__", "compile", "load"]

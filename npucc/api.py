@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, Any
 
 from npucc.artifact.archive import replacing
 from npucc.artifact.container import ArtifactFile
-from npucc.plugins import Plugins, load_plugins
-from npucc.report import Report
-from npucc_ir.collector import long_lived
+from npucc.core.report import Report
+from npucc.util.plugins import Plugins, load_plugins
 from npucc_ir.diagnostics import Code, error
+from npucc_ir.gc_control import long_lived
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from npucc.config import Config
-    from npucc.explain.case import Case
-    from npucc.generate.generator import Generator
+    from npucc.explain.what_if import Case
+    from npucc.options.config import Config
     from npucc.runtime.entry_points import EntryPoints
+    from npucc.runtime.generator import Generator
 
 StrPath = str | os.PathLike[str]
 
@@ -88,7 +88,7 @@ class Artifact:
         if (generation := self._file.generation) is None:
             help = "compile a language model with --task generate, or task='generate'"
             raise error(Code.BAD_INPUT, "the artifact was not compiled to generate", help=help)
-        from npucc.generate.generator import Generator
+        from npucc.runtime.generator import Generator
 
         return Generator(self._entries, generation)
 
@@ -115,7 +115,7 @@ def compile(
     keyword: `target`, `quant`, `calibration`, `allocator`, `pin` and so on. A calibration sample is
     a tuple of arguments or a dict of keyword arguments. Raises `NpuccError` if it can't be done.
     """
-    from npucc.config import Config
+    from npucc.options.config import Config
 
     return compile_with(Config.of(config, **options), model, args, kwargs, progress)
 
@@ -142,12 +142,12 @@ def compile_with(
         raise error(Code.WRITE_FAILED, f"can't write {config.output}: its folder doesn't exist")
 
     with long_lived():
-        from npucc import pipeline
+        from npucc.driver import pipeline
+        from npucc.driver.stages import Job
         from npucc.fold.passes import check_fold_names
         from npucc.frontend.sources import resolve
-        from npucc.progress import Progress
-        from npucc.quant.limits import require_device
-        from npucc.stages import Job
+        from npucc.quant.memory_budget import require_device
+        from npucc.util.progress import Progress
 
         check_fold_names(config.disable_fold)
         require_device(config.device)

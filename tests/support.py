@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import npucc
-from npucc.runtime.structure import named_tensors
+from npucc.interp.pytree import named_tensors
 
 
 class Net(nn.Module):

@@ -13,8 +13,8 @@ from torch import nn
 
 import mutate_files
 import npucc
-from npucc.config import Config
-from npucc.runtime.kernels.allowed import TORCH_NAMESPACES, why_not_allowed
+from npucc.interp.kernels.allowlist import TORCH_NAMESPACES, why_not_allowed
+from npucc.options.config import Config
 from npucc_ir.text import ParseError, parse_graph
 from support import compile_exact, failure_of, on_host, stateless
 
@@ -178,7 +178,7 @@ def test_a_kill_during_a_write_leaves_the_old_file(tmp_path):
 
 @pytest.mark.parametrize("stage", ["stages.fold", "stages.color", "stages.emit"])
 def test_an_interrupt_passes_through_and_leaves_nothing(tmp_path, monkeypatch, stage):
-    monkeypatch.setattr(f"npucc.{stage}", lambda *_: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(f"npucc.driver.{stage}", lambda *_: signal.raise_signal(signal.SIGINT))
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):

@@ -20,8 +20,8 @@ import torch
 
 import networks
 import npucc
-from npucc.report import Report
-from npucc.units import duration
+from npucc.core.report import Report
+from npucc.util.units import duration
 
 Case = tuple[str, Callable[[], Report]]
 

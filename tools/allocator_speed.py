@@ -25,8 +25,8 @@ from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 import networks
 import npucc
 from npucc.color.coloring import color
-from npucc.options import Options
-from npucc.precision import PrecisionPlan
+from npucc.color.precision import PrecisionPlan
+from npucc.options.compile import Options
 from npucc_targets.loading import load_target
 from npucc_targets.schema import Target
 

@@ -28,7 +28,7 @@ import torch
 import transformers
 
 import npucc
-from npucc.runtime.structure import named_tensors
+from npucc.interp.pytree import named_tensors
 from npucc_ir.diagnostics import describe
 from shrinking import TASKS, random_inputs, shrunken_model
 

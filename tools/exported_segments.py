@@ -17,11 +17,11 @@ from torch import Tensor
 import npucc
 from npucc.export.folder import MANIFEST, export_onnx
 from npucc.frontend.sources import resolve
-from npucc.runtime.integer_ops import look_up
-from npucc.runtime.integer_weight import IntegerWeight
-from npucc.runtime.kernels import run_kernel
-from npucc.runtime.structure import named_tensors
-from npucc.runtime.torch_types import widened
+from npucc.interp.integer_ops import look_up
+from npucc.interp.integer_weight import IntegerWeight
+from npucc.interp.kernels import run_kernel
+from npucc.interp.pytree import named_tensors
+from npucc.interp.torch_types import widened
 
 
 class Chain:

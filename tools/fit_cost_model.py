@@ -16,11 +16,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 import networks
-from npucc.choices import Scheme
 from npucc.color.coloring import Coloring, color
-from npucc.color.problem import HOST
-from npucc.options import Options
-from npucc.precision import PrecisionPlan
+from npucc.color.precision import PrecisionPlan
+from npucc.core.devices import HOST
+from npucc.options.choices import Scheme
+from npucc.options.compile import Options
 from npucc_targets.cost import CostModel
 from npucc_targets.loading import load_target
 from npucc_targets.schema import Target

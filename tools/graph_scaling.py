@@ -14,8 +14,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from npucc.fold.driver import FoldContext
 from npucc.fold.passes import fold
+from npucc.fold.rewriter import FoldContext
 from npucc.frontend.capture import capture
 from npucc.frontend.importer import import_capture
 from npucc_ir.text import print_graph

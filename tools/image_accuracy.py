@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 import npucc
-from npucc.frontend.preparing import Preparer
 from npucc.frontend.sources import resolve
-from npucc.quant.files import read_samples
+from npucc.hf.preprocess import Preprocessor
+from npucc.quant.datasets import read_samples
 
 
 def main() -> None:
@@ -27,7 +27,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     source = resolve(arguments.model)
-    images = list(read_samples(arguments.images, source.kwargs, Preparer(source.model)))
+    images = list(read_samples(arguments.images, source.kwargs, Preprocessor(source.model)))
 
     @torch.no_grad()
     def distributions(model: Callable[..., Any]) -> torch.Tensor:

@@ -27,10 +27,10 @@ from torch import Tensor, nn
 
 import npucc
 import npucc_targets
-from npucc.config import Config
+from npucc.debug.parse import parse as parse_source
 from npucc.explain.artifact import inspect_artifact
-from npucc.nir.file import write_nir
-from npucc.nir.parsing import parse as parse_source
+from npucc.frontend.nir.file import write_nir
+from npucc.options.config import Config
 from npucc_ir.text import ParseError, parse_graph, print_graph
 from npucc_ir.verifier import verify
 from npucc_targets.loading import load_target

@@ -9,8 +9,8 @@ import torch
 import transformers as hf
 from torch import Tensor, nn
 
-from npucc.fold.driver import FoldContext
 from npucc.fold.passes import fold
+from npucc.fold.rewriter import FoldContext
 from npucc.frontend.capture import capture
 from npucc.frontend.importer import import_capture
 from npucc_ir.graph import Graph

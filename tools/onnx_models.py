@@ -20,8 +20,8 @@ from torch import Tensor, nn
 
 import npucc
 from npucc.frontend.sources import resolve
-from npucc.options import Options
-from npucc.runtime.structure import named_tensors
+from npucc.interp.pytree import named_tensors
+from npucc.options.compile import Options
 
 
 class ByPosition(nn.Module):

@@ -20,7 +20,7 @@ from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.case.test_case import TestCase
 
 import npucc
-from npucc.runtime.torch_types import to_array
+from npucc.interp.torch_types import to_array
 
 
 def as_array(given: Any) -> Any:

@@ -22,8 +22,9 @@ import networkx as nx
 
 from npucc.color.checker import check_plan
 from npucc.color.memory import plan_memory
-from npucc.color.problem import HOST, Flow, Problem, Task
+from npucc.color.problem import Flow, Problem, Task
 from npucc.color.solver import Solution, solve
+from npucc.core.devices import HOST
 
 
 def _ns(milliseconds: float) -> int:

@@ -10,8 +10,8 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from npucc.frontend.empty_models import without_weights
-from npucc.runtime.structure import named_tensors
+from npucc.hf.meta_init import meta_init
+from npucc.interp.pytree import named_tensors
 
 TASKS: dict[str, dict[str, Any]] = {
     "causal-lm": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -148,7 +148,7 @@ def shrunken_model(task: str, architecture: str, attention: str | None = None) -
         try:
             config = model_class.config_class.from_dict(fields)
             config._attn_implementation = attention
-            with without_weights():
+            with meta_init():
                 parameters = model_class(config).num_parameters()
             if parameters > _MAX_PARAMETERS:
                 raise MemoryError(f"it still has {parameters:,} parameters")

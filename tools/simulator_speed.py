@@ -20,7 +20,7 @@ from onnxruntime import quantization
 
 import npucc
 from npucc.frontend.sources import resolve
-from npucc.runtime.accumulate import safe_digit_bits
+from npucc.interp.int_gemm import safe_digit_bits
 
 _ROUNDS = 15
 

@@ -15,9 +15,10 @@ from itertools import product
 
 from npucc.color.checker import check_plan
 from npucc.color.memory import plan_memory
-from npucc.color.problem import HOST, UNLIMITED, Flow, Problem, Task
+from npucc.color.problem import UNLIMITED, Flow, Problem, Task
 from npucc.color.schedule import schedule
 from npucc.color.solver import NoPlan, solve
+from npucc.core.devices import HOST
 
 
 def random_problem(seed: int, size: int | None = None) -> Problem:

@@ -19,9 +19,9 @@ import torch
 
 import npucc
 from npucc.frontend.sources import resolve
-from npucc.generate.chat import Chat
-from npucc.generate.images import count_features
-from npucc.quant.files import read_image
+from npucc.hf.chat import Chat
+from npucc.hf.image_batching import count_features
+from npucc.quant.datasets import read_image
 from npucc_ir.diagnostics import Code
 
 _QUESTIONS = [

@@ -110,12 +110,13 @@ def write_files():
 
 
 def internal():
-    with patch("npucc.stages.color", side_effect=ZeroDivisionError("a planted fault")):
+    with patch("npucc.driver.stages.color", side_effect=ZeroDivisionError("a planted fault")):
         main(["compile", "faults.py:plain"])
 
 
 def raising_fold():
-    from npucc.fold import driver, passes
+    from npucc.fold import passes
+    from npucc.fold import rewriter as driver
     from npucc_ir import ops
 
     planted = driver.Rule("planted", (ops.Relu,), lambda *_: 1 // 0)
@@ -138,12 +139,12 @@ def forgotten_operator():
 
 
 def unspelt_operator():
-    from npucc.export.folder import SPELLINGS
+    from npucc.export.operators.registry import EXPORTERS
     from npucc_ir import ops
 
     npucc.compile(*plain(), allocator="greedy", output="relu.nxq")
-    with patch.dict(SPELLINGS):
-        del SPELLINGS[ops.Relu]
+    with patch.dict(EXPORTERS):
+        del EXPORTERS[ops.Relu]
         main(["export", "relu.nxq", "--onnx", "exported"])
 
 

@@ -23,8 +23,8 @@ from typing import Any
 import numpy as np
 
 from npucc_ir.builder import literal
-from npucc_ir.collector import collector_paused
 from npucc_ir.diagnostics import NpuccError
+from npucc_ir.gc_control import gc_paused
 from npucc_ir.graph import Graph, Node, Value, with_ingredients
 from npucc_ir.limits import MAX_NODES, require_sane_shape
 from npucc_ir.ops import OPS, Op, Range, TypeRuleError
@@ -44,7 +44,7 @@ class ParseError(Exception):
     pass
 
 
-@collector_paused()
+@gc_paused()
 def print_graph(graph: Graph, *, origins: bool = True, data: bool = True) -> str:
     """Name the graph's values and print it. Without `data`, only small literals are given."""
     graph.assign_names()
@@ -113,7 +113,7 @@ def _history(node: Node) -> dict[str, Any]:
     return {key: entry for key, entry in history.items() if entry}
 
 
-@collector_paused()
+@gc_paused()
 def parse_graph(text: str) -> Graph:
     graph = Graph()
     values: dict[str, Value] = {}

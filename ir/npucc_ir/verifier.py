@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from npucc_ir.collector import collector_paused
+from npucc_ir.gc_control import gc_paused
 from npucc_ir.graph import Graph, Node, Value, with_ingredients
 from npucc_ir.ops import TypeRuleError
 from npucc_ir.tensors import Derived, Literal
@@ -12,7 +12,7 @@ class InvalidGraphError(Exception):
     pass
 
 
-@collector_paused()
+@gc_paused()
 def verify(graph: Graph) -> None:
     """Raise an error that lists every broken invariant."""
     faults: list[str] = []

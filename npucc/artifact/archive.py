@@ -16,7 +16,7 @@ from typing import IO, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from npucc.artifact.foreign import refuse_vendor_file
+from npucc.artifact.vendor_formats import refuse_vendor_file
 from npucc_ir.diagnostics import Code, NpuccError, describe, error
 
 M = TypeVar("M", bound=BaseModel)

@@ -11,13 +11,13 @@ from typing import IO, TYPE_CHECKING
 
 from npucc.artifact.archive import Archive, ArchiveWriter
 from npucc.artifact.formats import FORMAT
-from npucc.report import Report
+from npucc.core.report import Report
 from npucc_ir.diagnostics import Code, error
 
 if TYPE_CHECKING:  # they load NumPy and every op, which reading a report doesn't need
+    from npucc.artifact.coloring_inputs import ColoringInputs
     from npucc.artifact.generation import Generation
     from npucc.artifact.manifest import Manifest
-    from npucc.artifact.premises import Premises
     from npucc_ir.graph import Graph
 
 MAIN_ENTRY = "forward"
@@ -40,14 +40,19 @@ class ArtifactWriter(ArchiveWriter):
         self._entries: list[str] = []
 
     def add_entry(
-        self, name: str, graph_text: str, manifest: Manifest, report: Report, premises: Premises
+        self,
+        name: str,
+        graph_text: str,
+        manifest: Manifest,
+        report: Report,
+        coloring_inputs: ColoringInputs,
     ) -> None:
         folder = _folder(len(self._entries))
         self._entries.append(name)
         self.add(f"{folder}graph.txt", graph_text.encode())
         self.add(f"{folder}manifest.json", manifest.model_dump_json().encode())
         self.add(f"{folder}report.json", report.model_dump_json().encode())
-        self.add(f"{folder}premises.json", premises.model_dump_json().encode())
+        self.add(f"{folder}premises.json", coloring_inputs.model_dump_json().encode())
 
     def finish(self, parts: Mapping[str, bytes]) -> None:
         for name, data in {**parts, "entries.json": json.dumps(self._entries).encode()}.items():
@@ -104,10 +109,10 @@ class ArtifactFile(Archive):
         return self.model(f"{self._folder}manifest.json", Manifest)
 
     @property
-    def premises(self) -> Premises:
-        from npucc.artifact.premises import Premises
+    def coloring_inputs(self) -> ColoringInputs:
+        from npucc.artifact.coloring_inputs import ColoringInputs
 
-        return self.model(f"{self._folder}premises.json", Premises)
+        return self.model(f"{self._folder}premises.json", ColoringInputs)
 
     @property
     def graph_text(self) -> str:
@@ -115,7 +120,7 @@ class ArtifactFile(Archive):
 
     @cached_property
     def graph(self) -> Graph:
-        from npucc.artifact.consistency import first_fault
+        from npucc.artifact.validate import first_fault
         from npucc_ir.text import ParseError, parse_graph
 
         try:

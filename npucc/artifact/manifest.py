@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict
 
 from npucc.artifact.formats import FORMAT
 from npucc.artifact.signature import Signature
-from npucc.options import Options
+from npucc.options.compile import Options
 from npucc_ir.graph import Node
 from npucc_ir.ops import Cast, MaxPool, Op, Unit
 from npucc_ir.types import DType

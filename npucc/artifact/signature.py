@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic import BaseModel
 
 from npucc_ir.diagnostics import Code, error
+from npucc_ir.graph import Graph, Value
 
 # A nest of containers as JSON, in which {"tensor": n} is the graph's nth input or output.
 Structure = dict[str, Any]
@@ -43,3 +45,12 @@ def name_arguments(
     if twice := sorted(named.keys() & kwargs.keys()):
         raise error(Code.BAD_INPUT, f"input {twice[0]} was given by position and by name")
     return named | dict(kwargs)
+
+
+@dataclass
+class Program:
+    """A graph with what it takes to call it: its signature, and its state before the first call."""
+
+    graph: Graph
+    signature: Signature
+    initial_state: list[Value]

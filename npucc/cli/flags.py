@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from npucc.choices import Allocator, Observer, Preset, Scheme, Task, WindowAttention
+from npucc.options.choices import Allocator, Observer, Preset, Scheme, Task, WindowAttention
 
 ArtifactPath = Annotated[Path, Argument(metavar="ARTIFACT", help="An .nxq file.")]
 Source = Annotated[

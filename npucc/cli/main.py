@@ -11,28 +11,27 @@ from typing import Annotated
 
 import typer
 
-from npucc.cli import compiling, describing, explaining, exporting, running, sharing, verifying
+from npucc.cli import compile, explain, export, inspect, parse, reduce, run, targets, verify
 from npucc.cli.output import show_diagnostics
+from npucc.util.version import __version__
 from npucc_ir.diagnostics import Code, NpuccError, describe, diagnostic
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command("compile")(compiling.compile_command)
-app.command("explain-coloring")(explaining.explain_command)
-app.command("run")(running.run_command)
-app.command("verify")(verifying.verify_command)
-app.command("parse")(sharing.parse_command)
-app.command("reduce")(sharing.reduce_command)
-app.command("diff")(explaining.diff_command)
-app.command("inspect")(describing.inspect_command)
-app.command("export")(exporting.export_command)
-app.command("targets")(describing.targets_command)
+app.command("compile")(compile.compile_command)
+app.command("explain-coloring")(explain.explain_command)
+app.command("run")(run.run_command)
+app.command("verify")(verify.verify_command)
+app.command("parse")(parse.parse_command)
+app.command("reduce")(reduce.reduce_command)
+app.command("diff")(explain.diff_command)
+app.command("inspect")(inspect.inspect_command)
+app.command("export")(export.export_command)
+app.command("targets")(targets.targets_command)
 
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        print(f"npucc {version('npucc')}")
+        print(f"npucc {__version__}")
         raise typer.Exit
 
 

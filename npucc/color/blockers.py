@@ -8,14 +8,15 @@ from dataclasses import dataclass, replace
 from shlex import quote
 
 from npucc.color.coloring import Coloring
-from npucc.color.demands import Demand, imposed
-from npucc.color.legality import Standing
-from npucc.color.moves import Moves
-from npucc.color.problem import HOST, NPU, Schedule
+from npucc.color.constraints import Constraint, constrained
+from npucc.color.legality import Legality
+from npucc.color.move_costs import MoveCosts
+from npucc.color.problem import Schedule
 from npucc.color.solver import NoPlan, solve
-from npucc.module_paths import module_pattern
-from npucc.options import Options
-from npucc.report import Blocker, Reason, ReasonKind
+from npucc.core.devices import HOST, NPU
+from npucc.core.module_paths import module_pattern
+from npucc.core.report import Blocker, Reason, ReasonKind
+from npucc.options.compile import Options
 from npucc_ir import ops
 from npucc_ir.graph import Node
 
@@ -31,19 +32,19 @@ class _Cause:
     text: str
     remedy: str
     tasks: Sequence[int]
-    demand: Demand | None = None  # lifting drops it, or else makes the tasks legal
+    constraint: Constraint | None = None  # lifting drops it, or else makes the tasks legal
 
 
 def rank_blockers(
     coloring: Coloring, options: Options, reasons: Sequence[Reason]
 ) -> tuple[list[Blocker], float | None]:
     """The blockers, costliest first, and what lifting all of them together would win."""
-    causes = [*_refusals(coloring, options), *_demands(coloring, reasons)]
+    causes = [*_refusals(coloring, options), *_constraints(coloring, reasons)]
     if not causes:
         return [], None
-    lifter, moves = _Lifter(coloring, options), Moves(coloring.problem, coloring.plan.devices)
+    lifter, moves = _Lifter(coloring, options), MoveCosts(coloring.problem, coloring.plan.devices)
     guessed = [(_guess_ns(coloring, moves, cause), cause) for cause in causes]
-    guessed.sort(key=lambda pair: (pair[1].demand is None, -pair[0]))
+    guessed.sort(key=lambda pair: (pair[1].constraint is None, -pair[0]))
     blockers = []
     for rank, (guess_ns, cause) in enumerate(guessed):
         plan = lifter.without([cause]) if rank < lifter.affordable else None
@@ -80,9 +81,13 @@ class _Lifter:
 
     def __init__(self, coloring: Coloring, options: Options) -> None:
         self._coloring, self._is_greedy = coloring, options.allocator == "greedy"
-        self._demands = [demand for demand in coloring.demands if not demand.is_inherited]
+        self._constraints = [
+            constraint for constraint in coloring.constraints if not constraint.is_inherited
+        ]
         is_cut = coloring.solution.unlimited == [d != HOST for d in coloring.plan.devices]
-        is_plain = (is_cut or self._is_greedy) and len(self._demands) == len(coloring.demands)
+        is_plain = (is_cut or self._is_greedy) and len(self._constraints) == len(
+            coloring.constraints
+        )
         self._before_ns = ((None if is_plain else self.without([])) or coloring.plan).cost_ns
         self.affordable = min(
             max(_SOLVED_TASKS // len(coloring.nodes), _FEWEST_SOLVES), _MOST_SOLVES
@@ -93,10 +98,10 @@ class _Lifter:
     def without(self, causes: Sequence[_Cause]) -> Schedule | None:
         stated = self._coloring.unconstrained
         tasks = list(stated.tasks)
-        for task in (task for cause in causes if not cause.demand for task in cause.tasks):
+        for task in (task for cause in causes if not cause.constraint for task in cause.tasks):
             tasks[task] = tasks[task]._replace(devices=(HOST, *stated.chips))
-        kept = [d for d in self._demands if not any(d is cause.demand for cause in causes)]
-        solution = solve(imposed(replace(stated, tasks=tasks), kept), work=0)
+        kept = [d for d in self._constraints if not any(d is cause.constraint for cause in causes)]
+        solution = solve(constrained(replace(stated, tasks=tasks), kept), work=0)
         if isinstance(solution, NoPlan):
             return None
         return solution.greedy if self._is_greedy else solution.best
@@ -107,7 +112,7 @@ class _Lifter:
         return gain if self._is_greedy else max(gain, 0)
 
 
-def _guess_ns(coloring: Coloring, moves: Moves, cause: _Cause) -> int:
+def _guess_ns(coloring: Coloring, moves: MoveCosts, cause: _Cause) -> int:
     """From moving each node alone, all others staying where they are."""
     problem = coloring.problem
     gains = (
@@ -125,51 +130,51 @@ def _refusals(coloring: Coloring, options: Options) -> Iterator[_Cause]:
     """A line of source that the NPU refuses for one reason is one cause, in all its layers."""
     ignores = {f"by --ignore {selector}" for selector in options.ignore}
     alike: dict[tuple[str, ...], list[int]] = defaultdict(list)
-    for task, (node, standing) in enumerate(coloring.standings.items()):
-        if standing.npu_refusals and not standing.is_guard_work:
-            limits = (refusal.cause for refusal in standing.npu_refusals)
+    for task, (node, legality) in enumerate(coloring.legalities.items()):
+        if legality.npu_refusals and not legality.is_guard_work:
+            limits = (refusal.cause for refusal in legality.npu_refusals)
             alike[node.op.label, node.origin.site.source, *limits].append(task)
-        elif standing.ignored_by in ignores and not standing.is_guard_work:
-            alike[standing.ignored_by,].append(task)
+        elif legality.ignored_by in ignores and not legality.is_guard_work:
+            alike[legality.ignored_by,].append(task)
     for tasks in alike.values():
-        standing = coloring.standings[node := coloring.nodes[tasks[0]]]
-        if standing.npu_refusals:
-            yield _Cause("illegal", standing.npu_text, _remedy(node, standing), tasks)
+        legality = coloring.legalities[node := coloring.nodes[tasks[0]]]
+        if legality.npu_refusals:
+            yield _Cause("illegal", legality.npu_text, _remedy(node, legality), tasks)
         else:
             remedy = "narrow the selector, or try --override SELECTOR=w8a16 in its place"
-            yield _Cause("ignored", f"kept in float {standing.ignored_by}", remedy, tasks)
+            yield _Cause("ignored", f"kept in float {legality.ignored_by}", remedy, tasks)
 
 
-def _remedy(node: Node, standing: Standing) -> str:
+def _remedy(node: Node, legality: Legality) -> str:
     what_if = f"--assume-supported {quote(node.op.label)} shows the outcome"
-    if standing.is_host_work:
+    if legality.is_host_work:
         return f"it is the target's own host work; {what_if}"
     if node.notes:
         rule, why = next(reversed(node.notes.items()))
         return f"the fold {rule} would replace it, but {why}"
     if isinstance(node.op, ops.Opaque) and node.op.checks_shape:
         return "its result's shape depends on data: use a mask of fixed shape, as torch.where does"
-    if any(refusal.observed for refusal in standing.npu_refusals):
+    if any(refusal.observed for refusal in legality.npu_refusals):
         return f"change the operands to meet that limit; {what_if}"
     return f"rewrite it in the target's operators; {what_if}"
 
 
-def _demands(coloring: Coloring, reasons: Sequence[Reason]) -> Iterator[_Cause]:
+def _constraints(coloring: Coloring, reasons: Sequence[Reason]) -> Iterator[_Cause]:
     def held_by(kind: ReasonKind, among: Sequence[int]) -> list[int]:
         return [task for task in among if reasons[task].kind == kind]
 
     everything = range(len(reasons))
-    for demand in coloring.demands:
+    for constraint in coloring.constraints:
         kind: ReasonKind
-        if demand.capacities:
+        if constraint.capacities:
             kind, among = "capacity", list(everything)
             remedy = "make room with a narrower --quant, or with more --chips"
-        elif demand.max_segments is not None:
+        elif constraint.max_segments is not None:
             kind, among = "segment-limit", list(everything)
             remedy = "raise the limit, or lift the blockers that split the graph"
         else:
-            kind, among = "tied" if demand.is_tie else "pinned", list(demand.tasks)
+            kind, among = "tied" if constraint.is_tie else "pinned", list(constraint.tasks)
             remedy = "drop it, or narrow its selector"
         tasks = held_by(kind, among)
-        if not demand.is_inherited and any(coloring.plan.devices[t] == HOST for t in tasks):
-            yield _Cause(kind, demand.text, remedy, tasks, demand)
+        if not constraint.is_inherited and any(coloring.plan.devices[t] == HOST for t in tasks):
+            yield _Cause(kind, constraint.text, remedy, tasks, constraint)

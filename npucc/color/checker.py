@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from enum import StrEnum
 from typing import NamedTuple
 
-from npucc.color.problem import HOST, Plan, Problem, device_name
+from npucc.color.problem import Plan, Problem
+from npucc.core.devices import HOST, device_name
 
 
 class Flaw(StrEnum):

@@ -5,19 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from npucc.color.build_problem import aligned, build_problem
 from npucc.color.checker import check_plan
-from npucc.color.demands import Demand, imposed, minimal_conflict
-from npucc.color.legality import Standing, assess, missing_operators
-from npucc.color.likeness import prototypes
+from npucc.color.constraints import Constraint, constrained, minimal_conflict
+from npucc.color.legality import Legality, assess, missing_operators
 from npucc.color.memory import plan_memory
-from npucc.color.problem import HOST, UNLIMITED, Plan, Problem, device_name
+from npucc.color.node_classes import representatives
+from npucc.color.precision import PrecisionPlan
+from npucc.color.problem import UNLIMITED, Plan, Problem
 from npucc.color.solver import WORK, NoPlan, Solution, solve
-from npucc.color.statement import aligned, state_problem
-from npucc.options import Options
-from npucc.precision import PrecisionPlan
-from npucc.units import size
-from npucc_ir.collector import collector_paused
+from npucc.core.devices import HOST, device_name
+from npucc.options.compile import Options
+from npucc.util.units import size
 from npucc_ir.diagnostics import Code, Diagnostic, Place, count, diagnostic, error
+from npucc_ir.gc_control import gc_paused
 from npucc_ir.graph import Graph, Node, Value
 from npucc_targets.cost import CostModel
 from npucc_targets.schema import Target
@@ -31,16 +32,16 @@ class Coloring:
 
     nodes: list[Node]
     values: list[Value]
-    standings: dict[Node, Standing]
+    legalities: dict[Node, Legality]
     precisions: PrecisionPlan
     problem: Problem
     solution: Solution
     plan: Plan
     # If there are any, the plan leaves out the demands that they name, so that there is a report.
     errors: list[Diagnostic]
-    # `problem` is `unconstrained` under the `demands`.
+    # `problem` is `unconstrained` under the `constraints`.
     unconstrained: Problem
-    demands: list[Demand]
+    constraints: list[Constraint]
     taken_bytes: Sequence[int] | None
 
     def in_own_types(self) -> Coloring:
@@ -56,7 +57,7 @@ class Coloring:
         return replace(self, problem=problem, plan=plan)
 
 
-@collector_paused()
+@gc_paused()
 def color(
     graph: Graph,
     costs: CostModel,
@@ -74,52 +75,56 @@ def color(
     The NPU is taken to run whatever the selectors in `assumed` match.
     """
     nodes, target = graph.nodes, costs.target
-    alike = prototypes(nodes)
-    standings = assess(alike, target, options, precisions.ignored, has_host_kernel, assumed)
-    errors = missing_operators(standings, target, options.strict)
+    alike = representatives(nodes)
+    legalities = assess(alike, target, options, precisions.ignored, has_host_kernel, assumed)
+    errors = missing_operators(legalities, target, options.strict)
     values = [*graph.inputs, *(value for node in nodes for value in node.results)]
-    legal = [standing.legal or (HOST,) for standing in standings.values()]
+    legal = [legality.legal or (HOST,) for legality in legalities.values()]
     unconstrained = replace(
-        state_problem(alike, values, legal, costs, precisions, state),
+        build_problem(alike, values, legal, costs, precisions, state),
         capacities=(UNLIMITED,) * options.chips,
     )
     _require_countable(unconstrained, target)
-    demands = _given_demands(standings, given) if given else _user_demands(standings, options)
-    demands += [] if taken_bytes is None else [_memory_demand(target, options, taken_bytes)]
+    constraints = (
+        _given_constraints(legalities, given) if given else _user_constraints(legalities, options)
+    )
+    constraints += [] if taken_bytes is None else [_memory_constraint(target, options, taken_bytes)]
     is_greedy = options.allocator == "greedy"
     while True:
-        problem = imposed(unconstrained, demands)
+        problem = constrained(unconstrained, constraints)
         solution = solve(problem, work=0 if is_greedy else WORK)
         if not isinstance(solution, NoPlan):
             break
-        conflict, is_proven = minimal_conflict(unconstrained, demands)
-        errors.append(_conflict_error(conflict, is_proven, nodes, standings))
-        demands.remove(conflict[0])
+        conflict, is_proven = minimal_conflict(unconstrained, constraints)
+        errors.append(_conflict_error(conflict, is_proven, nodes, legalities))
+        constraints.remove(conflict[0])
     chosen = solution.greedy if is_greedy else solution.best
     plan = chosen if isinstance(chosen, Plan) else plan_memory(problem, chosen)
     _require_valid(problem, plan)
     return Coloring(
         nodes,
         values,
-        standings,
+        legalities,
         precisions,
         problem,
         solution,
         plan,
         errors,
         unconstrained,
-        demands,
+        constraints,
         taken_bytes,
     )
 
 
-def _given_demands(standings: Mapping[Node, Standing], given: Mapping[Node, int]) -> list[Demand]:
+def _given_constraints(
+    legalities: Mapping[Node, Legality], given: Mapping[Node, int]
+) -> list[Constraint]:
     for node in given:
-        standings[node].is_given = True
+        legalities[node].is_given = True
     return [
-        Demand(
+        Constraint(
             f"the decode step's share of {device_name(device)}",
-            tuple(index for index, node in enumerate(standings) if given.get(node) == device),
+            tuple(index for index, node in enumerate(legalities) if given.get(node) == device),
             (device,),
             is_inherited=True,
         )
@@ -134,61 +139,61 @@ def _require_countable(problem: Problem, target: Target) -> None:
         raise error(Code.BAD_TARGET, message, help="check the units of the target's rates")
 
 
-def _user_demands(standings: Mapping[Node, Standing], options: Options) -> list[Demand]:
+def _user_constraints(legalities: Mapping[Node, Legality], options: Options) -> list[Constraint]:
     """A node that its own pins leave no device has its error already, and is left unpinned."""
-    placeable = [(i, s) for i, s in enumerate(standings.values()) if s.pins and s.devices]
-    demands = [
-        Demand(
+    placeable = [(i, s) for i, s in enumerate(legalities.values()) if s.pins and s.devices]
+    constraints = [
+        Constraint(
             f"--pin {pin}",
-            tuple(index for index, standing in placeable if pin in standing.pins),
+            tuple(index for index, legality in placeable if pin in legality.pins),
             tuple(filter(pin.allows, range(1 + options.chips))),
         )
         for pin in dict.fromkeys(options.pin)
     ]
-    demands += [
-        Demand(
+    constraints += [
+        Constraint(
             f"--tie {tie}",
-            tuple(i for i, standing in enumerate(standings.values()) if tie in standing.ties),
+            tuple(i for i, legality in enumerate(legalities.values()) if tie in legality.ties),
             is_tie=True,
         )
         for tie in dict.fromkeys(options.tie)
     ]
     if (limit := options.max_segments) is not None:
-        demands.append(Demand(f"--max-segments {limit}", max_segments=limit))
-    return demands
+        constraints.append(Constraint(f"--max-segments {limit}", max_segments=limit))
+    return constraints
 
 
-def _memory_demand(target: Target, options: Options, taken_bytes: Sequence[int]) -> Demand:
+def _memory_constraint(target: Target, options: Options, taken_bytes: Sequence[int]) -> Constraint:
     whole = min(round(target.npu.memory_gib.value * 2**30), UNLIMITED)
     taken = [*taken_bytes, *[0] * options.chips][: options.chips]
     each = f" on each of {options.chips} chips" if options.chips > 1 else ""
-    return Demand(
+    return Constraint(
         f"{target.name}'s {size(whole)} of memory{each} ({target.npu.memory_gib.basis})",
         capacities=tuple(max(0, whole - nbytes) for nbytes in taken),
     )
 
 
 def _conflict_error(
-    conflict: Sequence[Demand],
+    conflict: Sequence[Constraint],
     is_proven: bool,
     nodes: Sequence[Node],
-    standings: Mapping[Node, Standing],
+    legalities: Mapping[Node, Legality],
 ) -> Diagnostic:
     """Shows one node for each demand, and for a tie also one that the NPU refuses."""
-    shown = [nodes[task] for demand in conflict for task in demand.tasks[:1]]
-    for demand in conflict:
-        refused = (nodes[t] for t in demand.tasks if standings[nodes[t]].legal == (HOST,))
+    shown = [nodes[task] for constraint in conflict for task in constraint.tasks[:1]]
+    for constraint in conflict:
+        refused = (nodes[t] for t in constraint.tasks if legalities[nodes[t]].legal == (HOST,))
         shown += list(refused)[:1]
-    *others, last = (demand.text for demand in conflict)
+    *others, last = (constraint.text for constraint in conflict)
     demanded = f"{', '.join(others)} and {last}" if others else last
     if is_proven:
         message = f"{count(len(conflict), 'demand')} can't be met together: {demanded}"
     else:
         message = f"within its work limit the allocator found no plan that meets {demanded}"
     remedy = "without any one of them, the others can be met"
-    if any(demand.capacities for demand in conflict):
+    if any(constraint.capacities for constraint in conflict):
         remedy += "; more --chips or a narrower --quant make room"
-    places = (Place.of(node, standings[node].remarks()) for node in dict.fromkeys(shown))
+    places = (Place.of(node, legalities[node].remarks()) for node in dict.fromkeys(shown))
     return diagnostic(Code.CONFLICT, message, help=remedy, places=places)
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from npucc.color.cut import Mask
-from npucc.color.fitting import Placer, first_fit, fitted
 from npucc.color.memory import plan_memory
+from npucc.color.min_cut import Mask
 from npucc.color.problem import Plan, Problem, Schedule
+from npucc.color.repair import Placer, first_fit, fitted
 
 
 class Incumbent:
@@ -34,14 +34,14 @@ class Incumbent:
     def raise_bound(self, bound_ns: int) -> None:
         self.bound_ns = max(self.bound_ns, bound_ns)
 
-    def offer(self, place: Placer) -> bool:
+    def speedup(self, place: Placer) -> bool:
         """Whether `place` gave a better plan."""
         found = fitted(self.problem, place, self.best.cost_ns if self.best else None)
         self.best = found or self.best
         return found is not None
 
     def offer_coloring(self, devices: Sequence[int]) -> bool:
-        return self.offer(lambda reserves: None if any(reserves) else devices)
+        return self.speedup(lambda reserves: None if any(reserves) else devices)
 
     def offer_wish(self, on_npu: Mask) -> bool:
-        return self.offer(partial(first_fit, self.problem, on_npu))
+        return self.speedup(partial(first_fit, self.problem, on_npu))

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from functools import cache
 from itertools import combinations
 
-from npucc.color.problem import HOST, NPU, device_name
-from npucc.options import Options, Pin, Tie
-from npucc.selectors import select
+from npucc.core.devices import HOST, NPU, device_name
+from npucc.core.selectors import select
+from npucc.options.compile import Options, Pin, Tie
 from npucc_ir import ops
 from npucc_ir.diagnostics import Code, Diagnostic, Place, count, diagnostic, error
 from npucc_ir.graph import Node
@@ -18,7 +18,7 @@ from npucc_targets.schema import Refusal, Target
 
 
 @dataclass
-class Standing:
+class Legality:
     """What is known of one node before costs are weighed."""
 
     chips: tuple[int, ...]
@@ -56,23 +56,23 @@ class Standing:
 
 
 def assess(
-    prototypes: Mapping[Node, Node],
+    representatives: Mapping[Node, Node],
     target: Target,
     options: Options,
     ignored: Mapping[Node, str],
     has_host_kernel: Callable[[str], bool],
     assumed: Collection[str] = (),
-) -> dict[Node, Standing]:
-    nodes = list(prototypes)
+) -> dict[Node, Legality]:
+    nodes = list(representatives)
     guard_work, refusals_of = guard_work_of(nodes), cache(target.refusals)
     chips = tuple(range(NPU, NPU + options.chips))
     granted = {node for selector in assumed for node in select(nodes, selector)}
-    standings = {}
+    legalities = {}
     for node in nodes:
-        refusals = [] if node in granted else refusals_of(prototypes[node])
+        refusals = [] if node in granted else refusals_of(representatives[node])
         if node in guard_work:
             refusals = [Refusal("guards, and what only they use, are checked on the host")]
-        standing = Standing(
+        legality = Legality(
             chips,
             refusals,
             is_host_work=node in guard_work or node.op.kind in target.host_work.ops,
@@ -80,8 +80,8 @@ def assess(
             ignored_by=ignored.get(node, ""),
         )
         if isinstance(node.op, ops.Opaque) and not has_host_kernel(node.op.target):
-            standing.host_refusal = f"no kernel is registered for {node.op.label}"
-        standings[node] = standing
+            legality.host_refusal = f"no kernel is registered for {node.op.label}"
+        legalities[node] = legality
 
     def meant_by(selector: str) -> list[Node]:
         """Pinning or tying a module is about its work, not about the guards found inside it."""
@@ -90,15 +90,15 @@ def assess(
 
     for pin in dict.fromkeys(options.pin):
         for node in meant_by(pin.selector):
-            standings[node].pins.append(pin)
+            legalities[node].pins.append(pin)
     for tie in dict.fromkeys(options.tie):
         tied = dict.fromkeys(node for selector in tie.selectors for node in meant_by(selector))
         if len(tied) < 2:
             message = f"--tie {tie} names {count(len(tied), 'node')}, and so ties nothing"
             raise error(Code.BAD_SELECTOR, message, help="join its selectors with commas: a,b")
         for node in tied:
-            standings[node].ties.append(tie)
-    return standings
+            legalities[node].ties.append(tie)
+    return legalities
 
 
 def guard_work_of(nodes: Sequence[Node]) -> set[Node]:
@@ -116,51 +116,51 @@ def guard_work_of(nodes: Sequence[Node]) -> set[Node]:
 
 
 def missing_operators(
-    standings: dict[Node, Standing], target: Target, strict: bool
+    legalities: dict[Node, Legality], target: Target, strict: bool
 ) -> list[Diagnostic]:
     """Every node that can get no color, grouped by cause."""
     groups: dict[tuple[Code, str, str], list[Node]] = defaultdict(list)
-    for node, standing in standings.items():
-        if (fault := _fault(node, standing, target, strict)) is not None:
+    for node, legality in legalities.items():
+        if (fault := _fault(node, legality, target, strict)) is not None:
             groups[fault].append(node)
     return [
         diagnostic(
             code,
             f"{count(len(nodes), 'operator')} {cause}",
             help=remedy,
-            places=(Place.of(node, standings[node].remarks()) for node in nodes),
+            places=(Place.of(node, legalities[node].remarks()) for node in nodes),
         )
         for (code, cause, remedy), nodes in sorted(groups.items(), key=lambda group: group[0][0])
     ]
 
 
 def _fault(
-    node: Node, standing: Standing, target: Target, strict: bool
+    node: Node, legality: Legality, target: Target, strict: bool
 ) -> tuple[Code, str, str] | None:
     """The code, cause and remedy if `node` can get no color."""
-    if not (standing.npu_refusals or standing.host_refusal or standing.pins):
+    if not (legality.npu_refusals or legality.host_refusal or legality.pins):
         return None
-    if not standing.legal:
+    if not legality.legal:
         remedy = (
             f"register a CPU kernel for {node.op.label}, and load the file that does with"
             " --plugin, or cut the graph before it with --outputs"
         )
         return Code.NO_DEVICE, f"can run on no device of {target.name}", remedy
-    if not standing.devices:
-        for one, other in combinations(standing.pins, 2):
-            if not any(one.allows(d) and other.allows(d) for d in (HOST, *standing.chips)):
+    if not legality.devices:
+        for one, other in combinations(legality.pins, 2):
+            if not any(one.allows(d) and other.allows(d) for d in (HOST, *legality.chips)):
                 cause = f"can't obey both --pin {one} and --pin {other}"
                 return Code.CONFLICT, cause, "drop one of the pins, or narrow its selector"
-        pins = " and ".join(f"--pin {pin}" for pin in standing.pins)
+        pins = " and ".join(f"--pin {pin}" for pin in legality.pins)
         remedy = (
-            f"drop the pin or narrow its selector; {device_name(standing.legal[0])} can run them"
+            f"drop the pin or narrow its selector; {device_name(legality.legal[0])} can run them"
         )
         return Code.ILLEGAL_PIN, f"can't run on the device of {pins}", remedy
-    is_wanted_on_host = standing.ignored_by or any(pin.allows(HOST) for pin in standing.pins)
-    if strict and standing.npu_refusals and not standing.is_host_work and not is_wanted_on_host:
+    is_wanted_on_host = legality.ignored_by or any(pin.allows(HOST) for pin in legality.pins)
+    if strict and legality.npu_refusals and not legality.is_host_work and not is_wanted_on_host:
         cause = (
             f"can't run on the NPU of {target.name}, as --strict demands:"
-            f" {standing.npu_refusals[0].cause}"
+            f" {legality.npu_refusals[0].cause}"
         )
         return Code.STRICT, cause, "drop --strict, or accept some on the host with --pin OP=host"
     return None

@@ -6,7 +6,8 @@ from collections import defaultdict
 from itertools import accumulate
 
 from npucc.color.packing import Buffer, extent, pack, peak_live_bytes
-from npucc.color.problem import HOST, ChipMemory, Plan, Problem, Schedule, Segment
+from npucc.color.problem import ChipMemory, Plan, Problem, Schedule, Segment
+from npucc.core.devices import HOST
 
 
 def plan_memory(problem: Problem, schedule: Schedule) -> Plan:

@@ -6,6 +6,8 @@ import random
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
+import networkx as nx
+
 from npucc.color.problem import Problem
 
 _SHUFFLED_DEPTH = 8  # branches that differ by less may change places
@@ -17,8 +19,6 @@ def topological_orders(problem: Problem, shuffles: int) -> Iterator[Sequence[int
     if not problem.ties:
         yield from _orders(problem.predecessors, shuffles)
         return
-    import networkx as nx  # slow to import
-
     graph: nx.DiGraph[int] = nx.DiGraph()
     graph.add_nodes_from(range(len(problem.tasks)))
     graph.add_edges_from((t, u) for u, before in enumerate(problem.predecessors) for t in before)

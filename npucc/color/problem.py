@@ -7,13 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-HOST = 0
-NPU = 1  # the first chip; chip n is device NPU + n
+from npucc.core.devices import HOST, NPU
+
 UNLIMITED = 1 << 56  # bytes
-
-
-def device_name(device: int) -> str:
-    return "host" if device == HOST else f"npu:{device - NPU}"
 
 
 class Task(NamedTuple):

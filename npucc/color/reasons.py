@@ -6,11 +6,11 @@ from collections import Counter
 from functools import cached_property
 
 from npucc.color.coloring import Coloring
-from npucc.color.moves import Moves
-from npucc.color.problem import HOST
+from npucc.color.move_costs import MoveCosts
 from npucc.color.schedule import stages
-from npucc.report import Reason
-from npucc.units import duration, size
+from npucc.core.devices import HOST
+from npucc.core.report import Reason
+from npucc.util.units import duration, size
 
 
 def reasons(coloring: Coloring, greedy: bool) -> list[Reason]:
@@ -22,27 +22,27 @@ class _Explainer:
     def __init__(self, coloring: Coloring, greedy: bool) -> None:
         self._coloring, self._greedy = coloring, greedy
         self._problem, self._devices = coloring.problem, coloring.plan.devices
-        self._moves = Moves(self._problem, self._devices)
+        self._moves = MoveCosts(self._problem, self._devices)
         # What the allocator would put on the NPU if there were no limits.
         self._wanted = coloring.solution.unlimited
         if greedy:
             self._wanted = [task.devices[-1] != HOST for task in self._problem.tasks]
 
     def reason(self, index: int) -> Reason:
-        standing = self._coloring.standings[self._coloring.nodes[index]]
-        if standing.ignored_by:
-            text = f"kept in float, and so on the host, {standing.ignored_by}"
+        legality = self._coloring.legalities[self._coloring.nodes[index]]
+        if legality.ignored_by:
+            text = f"kept in float, and so on the host, {legality.ignored_by}"
             return Reason(kind="ignored", text=text)
-        if standing.npu_refusals:
-            text = "; ".join(filter(None, [f"npu: {standing.npu_text}", standing.host_refusal]))
+        if legality.npu_refusals:
+            text = "; ".join(filter(None, [f"npu: {legality.npu_text}", legality.host_refusal]))
             return Reason(kind="illegal", text=text)
-        if standing.pins:
-            pins = " and ".join(f"--pin {pin}" for pin in standing.pins)
+        if legality.pins:
+            pins = " and ".join(f"--pin {pin}" for pin in legality.pins)
             return Reason(kind="pinned", text=f"pinned by {pins}")
-        if standing.ties:
-            ties = " and ".join(f"--tie {tie}" for tie in standing.ties)
+        if legality.ties:
+            ties = " and ".join(f"--tie {tie}" for tie in legality.ties)
             return Reason(kind="tied", text=f"it shares the device of all that {ties} names")
-        if standing.is_given:
+        if legality.is_given:
             return Reason(
                 kind="tied", text="it is where the decode step keeps their weights and cache"
             )

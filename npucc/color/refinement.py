@@ -6,14 +6,15 @@ import random
 from collections.abc import Sequence
 from functools import partial
 
-from npucc.color.cut import critical_chain
-from npucc.color.exchange import exchanged
-from npucc.color.fitting import overflows
 from npucc.color.incumbent import Incumbent
 from npucc.color.memory import plan_memory
-from npucc.color.problem import HOST, NPU, Plan, Schedule
+from npucc.color.min_cut import critical_chain
+from npucc.color.problem import Plan, Schedule
+from npucc.color.repair import overflows
 from npucc.color.sat import Model
 from npucc.color.schedule import schedule
+from npucc.color.swap_search import exchanged
+from npucc.core.devices import HOST, NPU
 
 _MAX_EXACT_CHOICES = 512  # tasks times chips; beyond, launches are counted along a chain
 _MAX_REJECTIONS = 256
@@ -57,7 +58,7 @@ def improve_by_exchange(incumbent: Incumbent, work: float) -> None:
     for _ in range(0 if problem.is_roomy else _EXCHANGES):
         if incumbent.is_settled or (plan := incumbent.plan()) is None:
             return
-        if not incumbent.offer(partial(exchanged, problem, plan, work / _EXCHANGES)):
+        if not incumbent.speedup(partial(exchanged, problem, plan, work / _EXCHANGES)):
             return
 
 
@@ -78,7 +79,7 @@ def improve_by_windows(incumbent: Incumbent, work: float) -> None:
         return answer.devices
 
     while work > 0 and not incumbent.is_settled and (plan := incumbent.plan()):
-        incumbent.offer(partial(resolve, plan, _window(plan, generator)))
+        incumbent.speedup(partial(resolve, plan, _window(plan, generator)))
 
 
 def _window(best: Schedule, generator: random.Random) -> list[int]:

@@ -13,8 +13,9 @@ from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
-from npucc.color.cut import Mask, Network, critical_chain, entries
-from npucc.color.problem import HOST, Problem
+from npucc.color.min_cut import Mask, Network, critical_chain, entries
+from npucc.color.problem import Problem
+from npucc.core.devices import HOST
 
 _MAX_PROBES = 24  # in one search for a price
 _MAX_CHAINS = 8

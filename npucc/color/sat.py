@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from ortools.sat.python import cp_model
 
-from npucc.color.problem import HOST, NPU, Problem
+from npucc.color.problem import Problem
 from npucc.color.ties import groups
+from npucc.core.devices import HOST, NPU
 
 Bit = cp_model.LinearExpr | int  # 0 or 1
 

@@ -6,7 +6,8 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 
-from npucc.color.problem import HOST, Problem, Schedule, Segment, Transfer
+from npucc.color.problem import Problem, Schedule, Segment, Transfer
+from npucc.core.devices import HOST
 
 # With several chips the fewest segments are a shortest common supersequence, which is NP-hard.
 _SEARCHED_TASKS = 64

@@ -7,15 +7,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 
-from npucc.color.contiguous import Stretches
-from npucc.color.crowding import crowding_bound_ns
-from npucc.color.cut import Mask, critical_chain
-from npucc.color.fitting import fewest_segments
+from npucc.color.capacity_bound import capacity_bound_ns
+from npucc.color.chain_partition import Stretches
 from npucc.color.incumbent import Incumbent
+from npucc.color.min_cut import Mask, critical_chain
 from npucc.color.orders import topological_orders
-from npucc.color.problem import HOST, Problem, Schedule
+from npucc.color.problem import Problem, Schedule
 from npucc.color.relaxation import Bracket, Probe, Relaxation, held_bytes
+from npucc.color.repair import fewest_segments
 from npucc.color.ties import with_ties_closed
+from npucc.core.devices import HOST
 
 TOLERANCE = 0.01  # above the bound, for a large problem; a small one is solved exactly
 WORK = 4.0  # in CP-SAT's deterministic seconds
@@ -117,7 +118,7 @@ def _price_limits(incumbent: Incumbent, relaxation: Relaxation, free: Probe, leg
         relaxation.count_chips_at(byte_ns)
     incumbent.raise_bound(relaxation.bound_ns())
     if prices and not incumbent.is_settled:
-        incumbent.raise_bound(crowding_bound_ns(problem, relaxation.chains[0], prices))
+        incumbent.raise_bound(capacity_bound_ns(problem, relaxation.chains[0], prices))
 
     wishes: list[Mask] = []
     for over, under in reversed(brackets):
@@ -131,7 +132,7 @@ def _price_limits(incumbent: Incumbent, relaxation: Relaxation, free: Probe, leg
     for number, order in enumerate(topological_orders(problem, min(shuffles, _MAX_SHUFFLES))):
         for wish in wishes if number < 2 else [free.on_npu]:
             if not incumbent.is_settled:
-                incumbent.offer(Stretches(problem, order, wish).split)
+                incumbent.speedup(Stretches(problem, order, wish).split)
 
 
 def _brackets(problem: Problem, relaxation: Relaxation, free: Probe) -> Iterator[Bracket]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from networkx.utils import UnionFind
+
 from npucc.color.problem import Problem
 
 
@@ -11,8 +13,6 @@ def with_ties_closed(problem: Problem) -> Problem:
     """Ties that overlap become one, and their tasks keep only the devices that all may have."""
     if not problem.ties:
         return problem
-    from networkx.utils import UnionFind  # slow to import
-
     sets: UnionFind[int] = UnionFind()
     for tie in problem.ties:
         sets.union(*tie)

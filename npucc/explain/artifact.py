@@ -9,10 +9,10 @@ from rich.console import RenderableType
 
 from npucc.artifact.container import ArtifactFile
 from npucc.artifact.signature import Structure
+from npucc.core.report import Summary
 from npucc.explain.tables import table
-from npucc.options import Options
-from npucc.report import Summary
-from npucc.units import size
+from npucc.options.compile import Options
+from npucc.util.units import size
 
 
 class Inspection(BaseModel):

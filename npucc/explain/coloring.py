@@ -7,9 +7,10 @@ from collections.abc import Iterator
 
 from rich.console import RenderableType
 
+from npucc.core.devices import HOST_NAME
+from npucc.core.report import UNPLACED, Blocker, Latency, Report
 from npucc.explain.tables import device, listed, table, text
-from npucc.report import UNPLACED, Blocker, Latency, Report
-from npucc.units import duration, percent, size
+from npucc.util.units import duration, percent, size
 from npucc_ir.diagnostics import Code, count, location
 
 _SHOWN_SEGMENTS = 5
@@ -95,7 +96,7 @@ def overview(report: Report, everything: bool = False) -> Iterator[RenderableTyp
     others = Counter(
         _OTHER_HOST_WORK.get(node.reason.kind, node.reason.kind)
         for node in report.nodes
-        if node.device == "host" and node.name not in blocked
+        if node.device == HOST_NAME and node.name not in blocked
     )
     if others:
         kinds = ", ".join(f"{number:,} {why}" for why, number in others.most_common())

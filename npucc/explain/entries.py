@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from rich.console import RenderableType
 
+from npucc.core.report import Report
 from npucc.explain.tables import table, text
-from npucc.report import Report
-from npucc.units import duration, percent
+from npucc.util.units import duration, percent
 
 
 def entry_points(report: Report) -> Iterator[RenderableType]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pydantic import BaseModel, Field
 
-from npucc.explain.difference import Difference
-from npucc.report import Report
+from npucc.core.report import Report
+from npucc.explain.diff import Difference
 
 
 class Move(BaseModel):

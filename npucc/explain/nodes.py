@@ -7,12 +7,12 @@ from shlex import quote
 
 from rich.console import RenderableType
 
-from npucc.explain.case import Case
+from npucc.core.report import NodeReport, Report
+from npucc.core.selectors import Names, select_indices
 from npucc.explain.explanation import Move
 from npucc.explain.tables import listed, text
-from npucc.report import NodeReport, Report
-from npucc.selectors import Names, select_indices
-from npucc.units import change, duration
+from npucc.explain.what_if import Case
+from npucc.util.units import change, duration
 from npucc_ir.diagnostics import count, location
 
 MOST_PRICED = 32  # each takes a solve
@@ -27,8 +27,8 @@ def selected(report: Report, selector: str) -> list[int]:
 
 
 def priced_moves(case: Case, tasks: Sequence[int]) -> list[Move]:
-    from npucc.color.again import with_node_moved
-    from npucc.color.problem import HOST
+    from npucc.color.recolor import with_node_moved
+    from npucc.core.devices import HOST
 
     coloring, moves = case.coloring, []
     free = [

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 
 from rich.console import RenderableType
 
+from npucc.core.report import Report
 from npucc.explain.tables import text
-from npucc.report import Report
-from npucc.units import percent
+from npucc.util.units import percent
 from npucc_ir.diagnostics import count
 
 

@@ -11,7 +11,8 @@ from pydantic import BaseModel, ConfigDict
 from npucc.artifact.archive import replacing
 from npucc.artifact.container import ArtifactFile
 from npucc.artifact.manifest import Encoding, Manifest
-from npucc.export.operators import SPELLINGS
+from npucc.core.devices import HOST_NAME
+from npucc.export.operators import EXPORTERS
 from npucc.export.segment import SegmentWriter, boundary, caches, updated
 from npucc.export.writer import OPSET, Writer
 from npucc.runtime.entry_points import EntryPoints
@@ -75,9 +76,9 @@ def export_onnx(file: ArtifactFile, folder: Path, *, linear_as_matmul: bool = Fa
     """The manifest is written last, so a folder that has one is whole."""
     views = {name: file.entry(name) for name in file.entry_names}
     on_npu = (
-        n for v in views.values() for on, nodes in _segments(v) if on != "host" for n in nodes
+        n for v in views.values() for on, nodes in _segments(v) if on != HOST_NAME for n in nodes
     )
-    if places := [Place.of(node) for node in on_npu if type(node.op) not in SPELLINGS]:
+    if places := [Place.of(node) for node in on_npu if type(node.op) not in EXPORTERS]:
         message = f"{count(len(places), 'operator')} on the NPU can't be written in ONNX"
         raise error(Code.NOT_EXPORTABLE, message, places=places, help="pin them to the host")
     try:
@@ -89,7 +90,7 @@ def export_onnx(file: ArtifactFile, folder: Path, *, linear_as_matmul: bool = Fa
     for name, view in views.items():
         steps = []
         for device, nodes in _segments(view):
-            path = None if device == "host" else folder / f"segment_{written}.onnx"
+            path = None if device == HOST_NAME else folder / f"segment_{written}.onnx"
             if path is not None:
                 _write(path, nodes, simulators[name], view.manifest, linear_as_matmul)
                 written += 1

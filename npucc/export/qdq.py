@@ -6,8 +6,8 @@ import numpy as np
 
 from npucc.artifact.manifest import Encoding
 from npucc.export.writer import Writer
-from npucc.runtime.integer_weight import IntegerWeight, unpack
-from npucc.runtime.quantized import Quantized, code_range, sentinel_threshold
+from npucc.interp.integer_weight import IntegerWeight, unpack
+from npucc.interp.quantized import ROW_SCALE_RANGE, Quantized, code_range, sentinel_threshold
 from npucc_ir.types import Shape
 
 
@@ -19,7 +19,7 @@ def rounded(w: Writer, x: str, encoding: Encoding) -> str:
     lowest, highest = code_range(encoding.bits)
     if encoding.per_token:  # QuantizeLinear has no scale for each row of any rank
         peak = w("Div", w.reduce("ReduceMax", w("Abs", x), -1), w.constant(highest))
-        scale = w("Clip", peak, w.constant(1e-30), w.constant(1e30))
+        scale = w("Clip", peak, *map(w.constant, ROW_SCALE_RANGE))
         codes = w("Clip", w("Round", w("Div", x, scale)), w.constant(lowest), w.constant(highest))
         return w("Mul", codes, scale)
     sentinels = {"LessOrEqual": encoding.below, "GreaterOrEqual": encoding.above}

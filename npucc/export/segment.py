@@ -8,12 +8,12 @@ from torch import Tensor
 
 from npucc.artifact.manifest import Encoding
 from npucc.export import qdq
-from npucc.export.operators import SPELLINGS
+from npucc.export.operators import EXPORTERS
 from npucc.export.operators.layers import linear_as_matmul
 from npucc.export.writer import Writer
-from npucc.runtime.integer_kernels import LoadedWeight
+from npucc.interp.integer_kernels import LoadedWeight
+from npucc.interp.torch_types import to_array
 from npucc.runtime.simulator import Simulator
-from npucc.runtime.torch_types import to_array
 from npucc_ir import ops
 from npucc_ir.graph import Node, Value
 from npucc_ir.tensors import State
@@ -75,8 +75,8 @@ class SegmentWriter:
             self._names.get(value) or self._constant(node, n, transposed=is_matmul and n == 1)
             for n, value in enumerate(node.operands)
         ]
-        spelling = linear_as_matmul if is_matmul else SPELLINGS[type(node.op)]
-        results = spelling(w, node.op, node, *operands)
+        exporter = linear_as_matmul if is_matmul else EXPORTERS[type(node.op)]
+        results = exporter(w, node.op, node, *operands)
         results = [results] if isinstance(results, str) else results
         for value, name in zip(node.results, results, strict=False):
             self._names[value] = w.named(self._encoded(value, name), value.name)

@@ -8,8 +8,8 @@ from itertools import zip_longest
 from numpy.polynomial import Polynomial
 from numpy.polynomial.polynomial import polypow
 
-from npucc.fold.driver import Declined, Replacement, Rewriter, rule
 from npucc.fold.match import affine, affine_step, either_order, made_by, near, scalar
+from npucc.fold.rewriter import Declined, Replacement, Rewriter, rule
 from npucc_ir import ops
 from npucc_ir.graph import Value
 

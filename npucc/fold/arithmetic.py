@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from npucc.fold.driver import Declined, Replacement, Rewriter, rule
 from npucc.fold.match import either_order, made_by, scalar
-from npucc.runtime.kernels.host import decode_arguments
+from npucc.fold.rewriter import Declined, Replacement, Rewriter, rule
+from npucc.interp.kernels.host import decode_arguments
 from npucc_ir import ops
 from npucc_ir.graph import Value
 from npucc_ir.types import DType

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import torch
 
-from npucc.fold.driver import Declined, Replacement, Rewriter, rule
-from npucc.fold.elements import Rearrangement, transposition
-from npucc.fold.masks import regrouped, with_sinks
-from npucc.fold.match import affine_step, made_by, scalar
-from npucc.fold.scores import (
+from npucc.fold.attention_scores import (
     additive_mask,
     before_cast_or_regrouping,
     trace_scores,
     without_sinks,
 )
+from npucc.fold.index_maps import Rearrangement, transposition
+from npucc.fold.masks import regrouped, with_sinks
+from npucc.fold.match import affine_step, made_by, scalar
+from npucc.fold.rewriter import Declined, Replacement, Rewriter, rule
 from npucc_ir import ops
 from npucc_ir.attention_builder import build_attention
 from npucc_ir.graph import Value

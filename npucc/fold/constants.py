@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from npucc.fold.driver import Declined, Replacement, Rewriter, rule
-from npucc.runtime.constants import evaluate
-from npucc.runtime.kernels import run_kernel
-from npucc.runtime.torch_types import to_literal
+from npucc.fold.rewriter import Declined, Replacement, Rewriter, rule
+from npucc.interp.const_eval import evaluate
+from npucc.interp.kernels import run_kernel
+from npucc.interp.torch_types import to_literal
 from npucc_ir import ops
 from npucc_ir.builder import literal
 from npucc_ir.graph import Value

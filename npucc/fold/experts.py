@@ -4,15 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from npucc.fold.driver import Replacement, Rewriter, rule
-from npucc.fold.match import (
-    before_float_casts,
-    before_reshape,
-    commuted,
-    made_by,
-    opaque_arguments,
-)
-from npucc.runtime.kernels.host import decode_arguments
+from npucc.fold.match import before_float_casts, before_reshape, commuted, made_by, opaque_arguments
+from npucc.fold.rewriter import Replacement, Rewriter, rule
+from npucc.interp.kernels.host import decode_arguments
 from npucc_ir import ops
 from npucc_ir.builder import literal
 from npucc_ir.graph import Node, Value

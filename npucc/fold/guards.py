@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from npucc.runtime.constants import evaluate
-from npucc.runtime.torch_types import TORCH_DTYPES, to_literal
+from npucc.interp.const_eval import evaluate
+from npucc.interp.torch_types import TORCH_DTYPES, to_literal
 from npucc_ir import ops
 from npucc_ir.builder import Builder
 from npucc_ir.graph import Graph, Node, Value

@@ -8,9 +8,9 @@ from itertools import accumulate, pairwise
 import numpy as np
 import torch
 
-from npucc.fold.driver import Replacement, Rewriter, rule
-from npucc.fold.elements import Rearrangement
+from npucc.fold.index_maps import Rearrangement
 from npucc.fold.match import before_reshape, made_by
+from npucc.fold.rewriter import Replacement, Rewriter, rule
 from npucc_ir import ops
 from npucc_ir.graph import Value
 

@@ -10,9 +10,9 @@ from itertools import pairwise
 import numpy as np
 
 from npucc.fold.constants import unrepeated
-from npucc.fold.driver import Declined, Replacement, Rewriter, Rule, rule
 from npucc.fold.match import either_order, scalar, static_array
-from npucc.runtime.kernels.host import decode_arguments
+from npucc.fold.rewriter import Declined, Replacement, Rewriter, Rule, rule
+from npucc.interp.kernels.host import decode_arguments
 from npucc_ir import ops
 from npucc_ir.builder import literal
 from npucc_ir.graph import Value

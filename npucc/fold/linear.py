@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from npucc.fold.driver import Declined, Replacement, Rewriter, rule
 from npucc.fold.match import along_axis, either_order
+from npucc.fold.rewriter import Declined, Replacement, Rewriter, rule
 from npucc_ir import ops
 from npucc_ir.graph import Node, Value
 

@@ -10,18 +10,15 @@ from functools import reduce
 import numpy as np
 from numpy.typing import NDArray
 
-from npucc.fold.driver import Declined, Replacement, Rewriter, rule
+from npucc.core.numerics import MASK_SENTINEL, SENTINEL
 from npucc.fold.match import before_reshape, either_order, made_by, scalar, static_array
 from npucc.fold.ranges import plan_ranges
+from npucc.fold.rewriter import Declined, Replacement, Rewriter, rule
 from npucc_ir import ops
 from npucc_ir.builder import literal
 from npucc_ir.graph import Value
 from npucc_ir.types import DType, Shape
 
-# A score this low has no weight beside any ordinary one.
-MASKING = -9e3
-# Adding this to a score leaves nothing of the score.
-ABSORBING = -1e30
 _MAX_DEPTH = 24
 
 
@@ -51,7 +48,7 @@ class _Factors:
     def add_term(self, b: Rewriter, value: Value, depth: int = 0) -> None:
         value = before_broadcast(value)
         array = static_array(b, value)
-        if array is not None and ((array == 0) | (array <= MASKING)).all():
+        if array is not None and ((array == 0) | (array <= MASK_SENTINEL)).all():
             self.structure = self.structure & (array == 0)
             self.fills += np.unique(array[array != 0]).tolist()
         elif array is not None or depth == _MAX_DEPTH:
@@ -70,7 +67,7 @@ class _Factors:
             for hides_where, (filled, kept) in zip(
                 (True, False), either_order(*choice.operands[1:]), strict=True
             ):
-                if (fill := scalar(filled)) is not None and fill <= MASKING:
+                if (fill := scalar(filled)) is not None and fill <= MASK_SENTINEL:
                     self.fills.append(fill)
                     self.add_condition(b, choice.x, not hides_where, depth + 1)
                     return self.add_term(b, kept, depth + 1)
@@ -124,7 +121,7 @@ def _for_blind_queries(op: ops.Attention, factors: _Factors, sees_a_key: bool) -
     if fills <= {-math.inf} or (sees_a_key and not factors.conditions and not factors.biases):
         return op.blind
     is_uniform = len(fills) == 1 and not (factors.is_sum and len(factors.fills) > 1)
-    if is_uniform and max(fills) <= ABSORBING and not factors.biases:
+    if is_uniform and max(fills) <= -SENTINEL and not factors.biases:
         return "mean"
     raise Declined("it stays dense: a fully masked query would depend on the mask's finite values")
 
@@ -175,18 +172,18 @@ def mask_ranges(
     mask, sinks = _split_off_sinks(b, masks[0])
     extra = sinks.shape[-1] if sinks else 0
     factors = _factor(b, mask)
-    planned = b.remembered(("mask", op, mask, extra), lambda: _plan(op, factors, size, extra))
-    if isinstance(planned, str):
-        raise Declined(planned)
+    quant_plan = b.remembered(("mask", op, mask, extra), lambda: _plan(op, factors, size, extra))
+    if isinstance(quant_plan, str):
+        raise Declined(quant_plan)
     rest = [*(value for value, _ in factors.conditions), *factors.biases, *filter(None, [sinks])]
     is_dense = any(value.rank > 1 and value.shape[-2] > 1 for value in rest)
-    if planned.ranges == op.ranges and rest and (is_dense or masks[0].shape[2] == 1):
+    if quant_plan.ranges == op.ranges and rest and (is_dense or masks[0].shape[2] == 1):
         if is_dense:
             raise Declined("it stays dense: it varies with the query, and not in a constant way")
         return None
     joined = _run_time_part(b, factors, mask.dtype)
     joined = with_sinks(b, joined, size[1] - extra, sinks) if sinks else joined
-    return b(planned, q, k, v, *([b.with_rank(joined, 4)] if joined else []))
+    return b(quant_plan, q, k, v, *([b.with_rank(joined, 4)] if joined else []))
 
 
 def _run_time_part(b: Rewriter, factors: _Factors, dtype: DType) -> Value | None:

@@ -8,10 +8,10 @@ from typing import Any, Generic, NamedTuple, TypeVar, overload
 
 from numpy.typing import NDArray
 
-from npucc.fold.driver import Rewriter
-from npucc.runtime.constants import dependencies, evaluate
-from npucc.runtime.kernels.host import decode_arguments
-from npucc.runtime.torch_types import to_array
+from npucc.fold.rewriter import Rewriter
+from npucc.interp.const_eval import dependencies, evaluate
+from npucc.interp.kernels.host import decode_arguments
+from npucc.interp.torch_types import to_array
 from npucc_ir import ops
 from npucc_ir.graph import Value, in_dependency_order
 from npucc_ir.tensors import Derived

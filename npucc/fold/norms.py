@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from npucc.fold.arithmetic import is_lossless
-from npucc.fold.driver import Declined, Replacement, Rewriter, rule
 from npucc.fold.match import Call, affine, along_axis, either_order, made_by, near
+from npucc.fold.rewriter import Declined, Replacement, Rewriter, rule
 from npucc_ir import ops
 from npucc_ir.graph import Value
 from npucc_ir.types import DType

@@ -8,6 +8,7 @@ from npucc.fold import (
     activations,
     arithmetic,
     attention,
+    attention_loops,
     constants,
     experts,
     layout,
@@ -18,13 +19,12 @@ from npucc.fold import (
     ranks,
     rope,
     scans,
-    windows,
 )
-from npucc.fold.driver import FoldContext, Rule, apply_rules
-from npucc.fold.duplicates import merge_duplicates
+from npucc.fold.cse import merge_duplicates
 from npucc.fold.guards import propagate_guards
-from npucc_ir.collector import collector_paused
+from npucc.fold.rewriter import FoldContext, Rule, apply_rules
 from npucc_ir.diagnostics import Code, did_you_mean, error
+from npucc_ir.gc_control import gc_paused
 from npucc_ir.graph import Graph
 
 # Layout rules come first: they cancel two transposes of a weight before either becomes a constant.
@@ -42,7 +42,7 @@ PASSES: dict[str, list[Rule]] = {
         activations.gated_mlp,
         masks.mask_ranges,
         attention.grouped_attention,
-        windows.attention_loop,
+        attention_loops.attention_loop,
     ],
     "legalize": [*legalize.RULES, *ranks.RULES, *scans.RULES],
 }
@@ -63,7 +63,7 @@ def check_fold_names(names: Collection[str]) -> None:
             raise error(Code.BAD_OPTION, f"there is no fold {name}", help=help)
 
 
-@collector_paused()
+@gc_paused()
 def fold(
     graph: Graph,
     context: FoldContext,

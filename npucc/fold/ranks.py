@@ -6,8 +6,8 @@ import dataclasses
 import math
 from itertools import groupby
 
-from npucc.fold.driver import Replacement, Rewriter
 from npucc.fold.legalize import legalizes
+from npucc.fold.rewriter import Replacement, Rewriter
 from npucc_ir import ops
 from npucc_ir.graph import Value
 from npucc_ir.types import Shape

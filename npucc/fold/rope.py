@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import torch
 
-from npucc.fold.driver import Declined, Replacement, Rewriter, rule
-from npucc.fold.elements import Rearrangement
+from npucc.fold.index_maps import Rearrangement
 from npucc.fold.match import before_reshape, commuted, either_order, made_by, opaque_arguments
+from npucc.fold.rewriter import Declined, Replacement, Rewriter, rule
 from npucc_ir import ops
 from npucc_ir.builder import literal
 from npucc_ir.graph import Value

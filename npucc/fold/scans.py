@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from npucc.fold.driver import Declined, Replacement, Rewriter
 from npucc.fold.legalize import legalizes
-from npucc.runtime.kernels.host import decode_arguments
+from npucc.fold.rewriter import Declined, Replacement, Rewriter
+from npucc.interp.kernels.host import decode_arguments
 from npucc_ir import ops
 from npucc_ir.builder import literal
 from npucc_ir.graph import Value

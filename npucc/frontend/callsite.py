@@ -9,7 +9,7 @@ from types import FrameType
 
 from torch import nn
 
-from npucc.frontend.interpreted import Interpreted
+from npucc.frontend.file_model import FileModel
 
 # A line in one of these libraries says less than the line that called it.
 _PLUMBING = ("torch.", "einops.", "accelerate.", "npucc.frontend.", "npucc.runtime.", "contextlib.")
@@ -32,7 +32,7 @@ class CallSites:
             frame = frame.f_back
 
     def locate(self, innermost_first: Iterable[tuple[FrameType, int]]) -> tuple[str, str]:
-        if isinstance(self._model, Interpreted):
+        if isinstance(self._model, FileModel):
             return self._model.place
         module: str | None = None
         source = fallback = ""

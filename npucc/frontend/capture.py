@@ -15,18 +15,18 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch.jit._fuser import optimized_execution
 
 from npucc.artifact.signature import Signature, Write, name_arguments
-from npucc.frontend.aliasing import Slot
 from npucc.frontend.callsite import CallSites
-from npucc.frontend.interpreted import Interpreted
-from npucc.frontend.layouts import Layout
+from npucc.frontend.file_model import FileModel
+from npucc.frontend.functionalize import Slot
 from npucc.frontend.model_tensors import ModelTensors, shares_memory
-from npucc.frontend.reads import ValueReads
+from npucc.frontend.proxy_tensor import ProxyTensor
 from npucc.frontend.recorder import Recorder
-from npucc.frontend.stand_in import StandIn
-from npucc.frontend.trace import Role, Source, Trace
-from npucc.runtime import structure
-from npucc_ir.collector import collector_paused
+from npucc.frontend.shape_inference import Layout
+from npucc.frontend.trace import Leaf, Role, Trace
+from npucc.frontend.value_guards import ValueReads
+from npucc.interp import pytree
 from npucc_ir.diagnostics import Code, Diagnostic, NpuccError, describe, diagnostic, error, location
+from npucc_ir.gc_control import gc_paused
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Capture:
     warnings: list[Diagnostic]
 
 
-@collector_paused()
+@gc_paused()
 def capture(
     model: nn.Module,
     args: Sequence[Any],
@@ -53,7 +53,7 @@ def capture(
     recorder = Recorder(trace, tensors.adopt)
     warnings = _training_warning(model)
 
-    with _capturing(trace), tensors.standing_in():
+    with _capturing(trace), tensors.proxied():
         call = _Call(arguments, trace)
         own_args = [call.arguments[name] for name in positional[: len(args)]]
         own_kwargs = {name: call.arguments[name] for name in kwargs}
@@ -66,11 +66,11 @@ def capture(
             raise _forward_failure(failure, trace.sites) from failure
         if trace.failure is not None:
             raise trace.failure
-        state = tensors.state(recorder.stand_in)
+        state = tensors.state(recorder.proxy)
         signature = call.finish(positional, result, state, recorder)
         warnings += [*trace.warnings.values(), *tensors.changed_attributes()]
-    if isinstance(model, Interpreted):
-        warnings += model.notes_for(structure.named_tensors(arguments))
+    if isinstance(model, FileModel):
+        warnings += model.notes_for(pytree.named_tensors(arguments))
     trace.graph.output(call.outputs)
     inputs = [slot.first_node for slot in call.slots] + list(state)
     return Capture(trace.graph, inputs, call.outputs, signature, warnings)
@@ -85,15 +85,15 @@ class _Call:
         self.slots: list[Slot] = []
         self.outputs: list[fx.Node] = []
         self._structures = {
-            name: structure.describe(argument, name, self._add_input)
+            name: pytree.describe(argument, name, self._add_input)
             for name, argument in arguments.items()
         }
-        self._stand_ins = [StandIn(slot) for slot in self.slots]
-        self.arguments = structure.with_tensors(dict(arguments), iter(self._stand_ins))
+        self._proxies = [ProxyTensor(slot) for slot in self.slots]
+        self.arguments = pytree.with_tensors(dict(arguments), iter(self._proxies))
 
     def _add_input(self, name: str, example: Tensor) -> int:
         load = None if example.is_meta else lambda: example.detach().cpu()
-        node = self._trace.leaf(Source(name, Role.INPUT, load), Layout.dense(example))
+        node = self._trace.leaf(Leaf(name, Role.INPUT, load), Layout.dense(example))
         self._examples.append((name, example))
         self.slots.append(Slot(self._trace, node))
         return len(self.slots) - 1
@@ -112,20 +112,20 @@ class _Call:
         def as_output(_: str, tensor: Tensor) -> int:
             return self._add_output(recorder.node(tensor))
 
-        numbers = {id(stand_in): number for number, stand_in in enumerate(self._stand_ins)}
+        numbers = {id(proxy): number for number, proxy in enumerate(self._proxies)}
         signature = Signature(
             positional=positional,
             arguments=self._structures,
-            result=structure.describe(result, "", as_output),
+            result=pytree.describe(result, "", as_output),
         )
-        for leaf in structure.leaves(signature.result):
+        for leaf in pytree.leaves(signature.result):
             if "other" in leaf:
                 message = f"forward returns a {leaf['other']}, which an artifact can't store"
                 raise error(Code.NOT_CAPTURABLE, message, help="return tensors and plain values")
         for name, argument in self.arguments.items():
-            now = structure.describe(argument, name, lambda _, t: numbers.get(id(t), -1))
+            now = pytree.describe(argument, name, lambda _, t: numbers.get(id(t), -1))
             if now != self._structures[name]:
-                signature.updated_arguments[name] = structure.describe(argument, name, as_output)
+                signature.updated_arguments[name] = pytree.describe(argument, name, as_output)
         for number, slot in enumerate(self.slots):
             if slot.writes:
                 self._refuse_shared_memory(number)
@@ -165,7 +165,7 @@ def _capturing(trace: Trace) -> Iterator[None]:
 
 
 def positional_names(forward: Callable[..., Any], given: int) -> list[str]:
-    if isinstance(model := getattr(forward, "__self__", None), Interpreted):
+    if isinstance(model := getattr(forward, "__self__", None), FileModel):
         return model.input_names
     try:
         parameters = list(inspect.signature(forward).parameters.values())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator as python_operators
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,29 +11,22 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
-from npucc.artifact.signature import Signature
+from npucc.artifact.signature import Program
 from npucc.frontend.capture import Capture
-from npucc.frontend.layouts import Layout, map_nested
 from npucc.frontend.lower import Lowerer, Unsupported, lower
-from npucc.frontend.trace import Role, Source, bind_arguments, elements_of, guard, layout_of
-from npucc.runtime.kernels.host import encode_arguments, operator_name, require_allowed
-from npucc.runtime.torch_types import ir_dtype, to_literal
+from npucc.frontend.shape_inference import Layout, map_nested
+from npucc.frontend.trace import Leaf, Role, bind_arguments, elements_of, guard, layout_of
+from npucc.interp.kernels.host import encode_arguments, operator_name, require_allowed
+from npucc.interp.torch_types import ir_dtype, to_literal
 from npucc_ir import ops
-from npucc_ir.collector import collector_paused
+from npucc_ir.gc_control import gc_paused
 from npucc_ir.graph import Graph, Value
 from npucc_ir.origin import Origin, Site
 from npucc_ir.tensors import Weight
 from npucc_ir.types import TensorType
 
 
-@dataclass
-class Program:
-    graph: Graph
-    signature: Signature
-    initial_state: list[Value]
-
-
-@collector_paused()
+@gc_paused()
 def import_capture(capture: Capture) -> Program:
     graph = Graph()
     values: dict[fx.Node, Any] = {
@@ -60,7 +52,7 @@ def _type(layout: Layout) -> TensorType:
 
 
 def _constant(node: fx.Node) -> Value:
-    source: Source = node.meta["source"]
+    source: Leaf = node.meta["source"]
     if source.role is Role.STRUCTURE and source.load is not None:
         return to_literal(source.load())
     return Value(_type(layout_of(node)), data=Weight(source.name, source.load))

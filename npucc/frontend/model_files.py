@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npucc.frontend.interpreted import Interpreted, made_up
+from npucc.frontend.file_model import FileModel, made_up
 from npucc_ir.diagnostics import Code, error
 from npucc_ir.types import Shape
 
 
 @dataclass
 class ModelFile:
-    model: Interpreted
+    model: FileModel
     example: Mapping[str, Any] = field(default_factory=dict)  # the inputs that the file holds
     loaders: Mapping[str, Callable[[], Tensor]] = field(default_factory=dict)
 
@@ -35,7 +35,7 @@ def require_onnx(purpose: str) -> None:
 
 def open_model_file(path: Path, *, trust: bool, requantizes: bool) -> ModelFile:
     if path.suffix.lower() == ".pt2":
-        from npucc.frontend.exported.loading import open_exported
+        from npucc.frontend.pt2.loading import open_exported
 
         return ModelFile(*open_exported(path, trust=trust))
     require_onnx(f"reading {path}")

@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from npucc.frontend.aliasing import Slot
-from npucc.frontend.empty_models import recomputed_buffers
-from npucc.frontend.layouts import Layout
-from npucc.frontend.stand_in import StandIn
-from npucc.frontend.trace import Role, Source, Trace, layout_of
+from npucc.core.numerics import MASK_SENTINEL
+from npucc.frontend.functionalize import Slot
+from npucc.frontend.proxy_tensor import ProxyTensor
+from npucc.frontend.shape_inference import Layout
+from npucc.frontend.trace import Leaf, Role, Trace, layout_of
+from npucc.hf.meta_init import recomputed_buffers
 from npucc_ir.diagnostics import Code, Diagnostic, diagnostic, error
 
 _CONTAINERS = (dict, list, set, deque)
@@ -28,12 +29,12 @@ class _Held:
     """A tensor from outside the call: a parameter, a buffer, an attribute or a global."""
 
     original: Tensor
-    stand_in: StandIn
+    proxy: ProxyTensor
     slot: Slot
 
     @property
-    def source(self) -> Source:
-        source: Source = self.slot.first_node.meta["source"]
+    def source(self) -> Leaf:
+        source: Leaf = self.slot.first_node.meta["source"]
         return source
 
 
@@ -51,12 +52,12 @@ class ModelTensors:
 
     def adopt(
         self, tensor: Tensor, name: str = "", *, role: Role | None = None, load: Any = None
-    ) -> StandIn:
+    ) -> ProxyTensor:
         if id(tensor) not in self._held:
             if nn.parameter.is_lazy(tensor):
                 message = f"{name} belongs to a lazy module, and has no shape yet"
                 raise error(Code.NOT_CAPTURABLE, message, help="call the model once first")
-            data = tensor.computed() if isinstance(tensor, StandIn) else tensor
+            data = tensor.computed() if isinstance(tensor, ProxyTensor) else tensor
             if data.layout is not torch.strided or data.is_quantized:
                 kind = "quantized" if data.is_quantized else "sparse"
                 message = f"{name or 'a tensor that the model uses'} is {kind}"
@@ -65,13 +66,13 @@ class ModelTensors:
                 data = self._recomputed[name].to(data.dtype)
             load = load or (None if data.is_meta else lambda: data.detach().cpu())
             role = Role.WEIGHT if data.is_meta else role or _role_by_content(data)
-            source = Source(name or f"tensor_{len(self._held)}", role, load)
+            source = Leaf(name or f"tensor_{len(self._held)}", role, load)
             slot = Slot(self._trace, self._trace.leaf(source, Layout.dense(data)))
-            self._held[id(tensor)] = _Held(tensor, StandIn(slot), slot)
-        return self._held[id(tensor)].stand_in
+            self._held[id(tensor)] = _Held(tensor, ProxyTensor(slot), slot)
+        return self._held[id(tensor)].proxy
 
     @contextmanager
-    def standing_in(self) -> Iterator[None]:
+    def proxied(self) -> Iterator[None]:
         containers = [vars(module) for _, module in self._modules]
         containers += [
             c for each in containers for c in each.values() if isinstance(c, _CONTAINERS)
@@ -121,18 +122,18 @@ class ModelTensors:
                         return lambda: weights[key]
         return None
 
-    def state(self, stand_in: Callable[[Tensor], StandIn]) -> dict[fx.Node, fx.Node]:
+    def state(self, proxy: Callable[[Tensor], ProxyTensor]) -> dict[fx.Node, fx.Node]:
         """Each tensor that the call changed, as its nodes before and after."""
         changed = {}
         for held in self._held.values():
-            if held.stand_in.slot is not held.slot or held.slot.writes:
-                changed[held.slot.first_node] = held.stand_in.slot.node
+            if held.proxy.slot is not held.slot or held.slot.writes:
+                changed[held.slot.first_node] = held.proxy.slot.node
             if held.slot.writes:
                 self._refuse_shared_storage(held)
         for table, name, held in self._placed:
             now = table[name] if name in table else None  # noqa: SIM401 (a script's has no `get`)
-            if isinstance(now, Tensor) and now is not held.stand_in:
-                changed[held.slot.first_node] = stand_in(now).slot.node
+            if isinstance(now, Tensor) and now is not held.proxy:
+                changed[held.slot.first_node] = proxy(now).slot.node
         state = {old: new for old, new in changed.items() if old.users and old is not new}
         for old, new in state.items():
             if layout_of(old)[:2] != layout_of(new)[:2]:
@@ -177,13 +178,13 @@ def _role_by_content(tensor: Tensor) -> Role:
         return Role.STRUCTURE
     if tensor.dim() >= 2 and tensor.is_floating_point() and tensor.element_size() > 1:
         parts = (tensor[(0,) * (tensor.dim() - 1)], tensor)  # one row settles it for a weight
-        is_mask = all(((x == 0) | (x == 1) | (x <= -9e3)).all() for x in parts)
+        is_mask = all(((x == 0) | (x == 1) | (x <= MASK_SENTINEL)).all() for x in parts)
         return Role.STRUCTURE if is_mask else Role.WEIGHT
     return Role.WEIGHT
 
 
 def shares_memory(a: Tensor, b: Tensor) -> bool:
-    if any(isinstance(t, StandIn) or t.is_meta or not t.numel() for t in (a, b)):
+    if any(isinstance(t, ProxyTensor) or t.is_meta or not t.numel() for t in (a, b)):
         return False
     (a_start, a_stop), (b_start, b_stop) = (
         (t.data_ptr(), t.data_ptr() + Layout.of(t)._replace(offset=0).extent * t.element_size())

@@ -13,13 +13,13 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from npucc.frontend import selection
-from npucc.frontend.aliasing import Slot, View
-from npucc.frontend.layouts import Layout, map_nested
+from npucc.frontend import mask_indexing
+from npucc.frontend.functionalize import Slot, View
 from npucc.frontend.lower import is_taken_whole
-from npucc.frontend.stand_in import StandIn
+from npucc.frontend.proxy_tensor import ProxyTensor
+from npucc.frontend.shape_inference import Layout, map_nested
 from npucc.frontend.trace import Trace, bind_arguments, layout_of
-from npucc.runtime.kernels.host import written_arguments
+from npucc.interp.kernels.host import written_arguments
 
 aten = torch.ops.aten
 
@@ -39,7 +39,7 @@ _UPDATES_STATISTICS = {
 class Recorder(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, trace: Trace, adopt: Callable[[Tensor], StandIn]) -> None:
+    def __init__(self, trace: Trace, adopt: Callable[[Tensor], ProxyTensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.trace = trace
         self.refusal = trace.refusal
@@ -55,9 +55,9 @@ class Recorder(TorchDispatchMode):
             aten._assert_tensor_metadata.default: lambda *_, **__: None,
             aten.equal.default: self._equal,
             aten.allclose.default: self._allclose,
-            aten.index.Tensor: partial(selection.index, self),
-            aten.index_put.default: partial(selection.index_put, self),
-            aten.masked_select.default: partial(selection.masked_select, self),
+            aten.index.Tensor: partial(mask_indexing.index, self),
+            aten.index_put.default: partial(mask_indexing.index_put, self),
+            aten.masked_select.default: partial(mask_indexing.masked_select, self),
             aten.tensor_split.tensor_indices_or_sections: self._tensor_split,
             aten.view.default: self._reshaping_view,
             aten._unsafe_view.default: self._reshaping_view,
@@ -65,13 +65,13 @@ class Recorder(TorchDispatchMode):
             aten.as_strided.default: self._as_strided,
         }
 
-    def stand_in(self, tensor: Tensor) -> StandIn:
-        if isinstance(tensor, StandIn) and tensor.slot.trace is self.trace:
+    def proxy(self, tensor: Tensor) -> ProxyTensor:
+        if isinstance(tensor, ProxyTensor) and tensor.slot.trace is self.trace:
             return tensor
         return self._adopt(tensor)
 
     def node(self, tensor: Tensor) -> fx.Node:
-        return self.stand_in(tensor).slot.node
+        return self.proxy(tensor).slot.node
 
     def read(self, tensor: Tensor) -> Tensor:
         return self.trace.read(self.node(tensor))
@@ -107,7 +107,7 @@ class Recorder(TorchDispatchMode):
         return self.compute(func, args, kwargs)
 
     def _infer(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
-        layouts = map_nested((args, kwargs), Tensor, lambda t: self.stand_in(t).slot.layout)
+        layouts = map_nested((args, kwargs), Tensor, lambda t: self.proxy(t).slot.layout)
         return self.trace.infer(func, *layouts)
 
     def _can_decompose(self, func: OpOverload, args: Any, kwargs: Any) -> bool:
@@ -138,17 +138,19 @@ class Recorder(TorchDispatchMode):
             raise self.refusal(f"{func.name()} returns a Python value", "return it as a tensor")
 
     def wrap(self, results: Any) -> Any:
-        return map_nested(results, fx.Node, lambda node: StandIn(Slot(self.trace, node)))
+        return map_nested(results, fx.Node, lambda node: ProxyTensor(Slot(self.trace, node)))
 
     # Views and writes
 
     def _view(self, func: OpOverload, args: Any, kwargs: Any, layouts: Any) -> Any:
-        parent = self.stand_in(args[0]).slot
+        parent = self.proxy(args[0]).slot
         rest, kwargs = map_nested((args[1:], kwargs), Tensor, self.node)
         nodes = self.trace.record(func, (parent.node, *rest), kwargs, layouts)
 
-        def view(node: fx.Node, index: int | None) -> StandIn:
-            return StandIn(Slot(self.trace, node, None, (parent, View(func, rest, kwargs, index))))
+        def view(node: fx.Node, index: int | None) -> ProxyTensor:
+            return ProxyTensor(
+                Slot(self.trace, node, None, (parent, View(func, rest, kwargs, index)))
+            )
 
         if isinstance(nodes, fx.Node):
             return view(nodes, None)
@@ -156,13 +158,13 @@ class Recorder(TorchDispatchMode):
 
     def _reshaping_view(self, x: Tensor, size: Any) -> Any:
         """Recorded as `reshape`, so that the graph holds for any strides."""
-        layout = self.trace.infer(aten.reshape.default, (self.stand_in(x).slot.layout, size), {})
+        layout = self.trace.infer(aten.reshape.default, (self.proxy(x).slot.layout, size), {})
         return self._view(aten.reshape.default, (x, size), {}, layout)
 
     def _as_strided(self, x: Tensor, size: Any, stride: Any, storage_offset: Any = None) -> Any:
-        slot = self.stand_in(x).slot
+        slot = self.proxy(x).slot
         offset = slot.layout.offset if storage_offset is None else storage_offset
-        return StandIn(slot.strided_view(Layout(x.dtype, tuple(size), tuple(stride), offset)))
+        return ProxyTensor(slot.strided_view(Layout(x.dtype, tuple(size), tuple(stride), offset)))
 
     def _restride(self, func: OpOverload, args: Any, kwargs: Any) -> Tensor:
         variant = _functional_variant(func)
@@ -173,8 +175,8 @@ class Recorder(TorchDispatchMode):
             view = self._dispatch(variant, args, kwargs)
         else:
             raise self.refusal(f"{func.name()} replaces a tensor's storage", "make a new tensor")
-        self.stand_in(args[0]).become(view.slot)
-        return self.stand_in(args[0])
+        self.proxy(args[0]).become(view.slot)
+        return self.proxy(args[0])
 
     def _mutate(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
         arguments = bind_arguments(func, args, kwargs)
@@ -191,12 +193,12 @@ class Recorder(TorchDispatchMode):
             result = self._dispatch(variant, args, {k: kwargs[k] for k in kwargs if k not in outs})
             returned, values = None, [self.node(each) for each in tree_leaves(result)]
         for target, value in zip(targets, values, strict=True):
-            self.write(self.stand_in(target), value, may_resize=func._schema.arguments[-1].is_out)
+            self.write(self.proxy(target), value, may_resize=func._schema.arguments[-1].is_out)
         if any(each.alias_info for each in func._schema.returns):
             return targets[0] if len(targets) == 1 else tuple(targets)
         return self.wrap(returned)
 
-    def write(self, target: StandIn, value: fx.Node, *, may_resize: bool = False) -> None:
+    def write(self, target: ProxyTensor, value: fx.Node, *, may_resize: bool = False) -> None:
         if layout_of(value).dtype != target.dtype:
             if not torch.can_cast(layout_of(value).dtype, target.dtype):
                 raise RuntimeError(
@@ -215,7 +217,7 @@ class Recorder(TorchDispatchMode):
     # Calls that depend on values
 
     def _fresh(self, tensor: Tensor) -> Any:
-        if isinstance(tensor, StandIn):
+        if isinstance(tensor, ProxyTensor):
             return tensor
         return self.wrap(self.trace.constant(tensor.clone()))
 

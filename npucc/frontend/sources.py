@@ -13,19 +13,19 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from npucc.artifact.foreign import refuse_vendor_file
-from npucc.artifact.signature import name_arguments
-from npucc.choices import Task
-from npucc.examples import build_example
+from npucc.artifact.signature import Program, name_arguments
+from npucc.artifact.vendor_formats import refuse_vendor_file
 from npucc.frontend import model_files
 from npucc.frontend.capture import capture, positional_names
-from npucc.frontend.importer import Program, import_capture
-from npucc.frontend.interpreted import Interpreted
-from npucc.nir.stored_graph import StoredGraph
-from npucc.plugins import import_file
-from npucc.runtime.calls import from_file_arrays
-from npucc.runtime.structure import named_tensors
-from npucc.runtime.tensor_files import read_tensors
+from npucc.frontend.file_model import FileModel
+from npucc.frontend.importer import import_capture
+from npucc.frontend.nir.stored_graph import StoredGraph
+from npucc.hf.examples import build_example
+from npucc.interp.calls import from_file_arrays
+from npucc.interp.pytree import named_tensors
+from npucc.interp.tensor_files import read_tensors
+from npucc.options.choices import Task
+from npucc.util.plugins import import_file
 from npucc_ir.diagnostics import Code, Diagnostic, NpuccError, describe, did_you_mean, error
 from npucc_ir.graph import Graph, with_ingredients
 from npucc_ir.origin import Origin
@@ -78,14 +78,14 @@ class Loaded:
 
     def completed(self, shapes: Mapping[str, Shape]) -> Mapping[str, Shape]:
         """With the inputs that share a dynamic dimension with those in `shapes`."""
-        if not isinstance(self.model, Interpreted):
+        if not isinstance(self.model, FileModel):
             return shapes
         return {n: s for n, s in self.model.complete_shapes(shapes).items() if s is not None}
 
     def annotate(self, graph: Graph) -> None:
         """Give a freshly imported graph the checkpoint's loaders, and its spelling of paths."""
         if hasattr(self.model, "base_model_prefix") and "transformers" in sys.modules:
-            from npucc.frontend.checkpoint import stored_paths
+            from npucc.hf.checkpoint import stored_paths
 
             spelled = stored_paths(self.model)
             for node in graph.nodes:
@@ -114,7 +114,7 @@ def resolve(
     If npucc `requantizes`, a QDQ model's own rounding of activations is left out.
     """
     if isinstance(source, str | os.PathLike) and os.fspath(source).lower().endswith(".nir"):
-        from npucc.nir.file import read_nir
+        from npucc.frontend.nir.file import read_nir
 
         source = StoredGraph(read_nir(Path(source)))
     if isinstance(source, StoredGraph):
@@ -212,7 +212,7 @@ def _load(
         message = f"can't read {source}: No such file or folder"
         raise error(Code.UNREADABLE_FILE, message, help=f"give {_FORMS}")
 
-    from npucc.frontend import huggingface  # Transformers is slow to import
+    from npucc.hf import loading as huggingface  # Transformers is slow to import
 
     return huggingface.load(source, weights, task, make_inputs, trust)
 
@@ -254,7 +254,7 @@ def _in_model_precision(
     model: nn.Module, args: Sequence[Tensor], kwargs: Mapping[str, Tensor]
 ) -> tuple[Sequence[Tensor], Mapping[str, Tensor]]:
     """NumPy makes float64 by default, and has no bfloat16."""
-    typed = model.declared.values() if isinstance(model, Interpreted) else model.parameters()
+    typed = model.declared.values() if isinstance(model, FileModel) else model.parameters()
     dtype = next((each.dtype for each in typed if each.dtype.is_floating_point), torch.float32)
 
     def converted(tensor: Tensor) -> Tensor:

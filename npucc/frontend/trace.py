@@ -15,8 +15,8 @@ from torch import fx
 from torch._ops import OpOverload
 
 from npucc.frontend.callsite import CallSites
-from npucc.frontend.layouts import Layout, LayoutInference, map_nested
-from npucc.runtime.kernels.host import call_functionally, written_arguments
+from npucc.frontend.shape_inference import Layout, LayoutInference, map_nested
+from npucc.interp.kernels.host import call_functionally, written_arguments
 from npucc_ir.diagnostics import Code, Diagnostic, NpuccError, describe, diagnostic, error, location
 
 aten = torch.ops.aten
@@ -29,7 +29,7 @@ class Role(Enum):
 
 
 @dataclass
-class Source:
+class Leaf:
     """A tensor that enters the graph. `load` is None if it has no data."""
 
     name: str
@@ -65,7 +65,7 @@ class Trace:
         self._values: dict[fx.Node, Any] = {}
         self._guarded: set[fx.Node] = set()
 
-    def leaf(self, source: Source, layout: Layout) -> fx.Node:
+    def leaf(self, source: Leaf, layout: Layout) -> fx.Node:
         is_input = source.role is Role.INPUT
         node = (
             self.graph.placeholder("input")
@@ -89,7 +89,7 @@ class Trace:
             raise
 
     def constant(self, tensor: torch.Tensor) -> fx.Node:
-        return self.leaf(Source("", Role.STRUCTURE, lambda: tensor), Layout.dense(tensor))
+        return self.leaf(Leaf("", Role.STRUCTURE, lambda: tensor), Layout.dense(tensor))
 
     def call(self, operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
         """Record a call on nodes. Returns its results, with nodes for tensors."""

@@ -7,10 +7,10 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from npucc.artifact.manifest import Encoding, keeps_encoding
-from npucc.options import Options
-from npucc.precision import PrecisionPlan, encoding_leaders
+from npucc.color.precision import PrecisionPlan, encoding_leaders
+from npucc.options.compile import Options
 from npucc.quant import observer
-from npucc.quant.planning import Planned
+from npucc.quant.overrides import QuantPlan
 from npucc.quant.resources import Resources
 from npucc.quant.sweep import Column
 from npucc_ir import ops
@@ -42,32 +42,32 @@ class Activations:
         self,
         graph: Graph,
         nodes: Collection[Node],
-        planned: Planned,
+        quant_plan: QuantPlan,
         options: Options,
         samples: int,
     ) -> None:
         self.leaders = encoding_leaders(nodes)
         self.carriers = mask_carriers(graph)
-        self._planned = planned
+        self._quant_plan = quant_plan
         self._options = options
         self._members: dict[Value, list[Value]] = defaultdict(list)
         for value, leader in self.leaders.items():
             self._members[leader].append(value)
         self._samples = samples
-        self._spans: dict[Value, dict[int, observer.Span]] = {}
+        self._spans: dict[Value, dict[int, observer.ValueRange]] = {}
 
     def observe(self, value: Value, column: Column, resources: Resources) -> None:
         if value not in self._members:
             return
         members = self._members[value]
         carries_mask = not self.carriers.isdisjoint(members)
-        spans = resources.map(lambda held: observer.span_of(held.get(), carries_mask), column)
+        spans = resources.map(lambda held: observer.range_of(held.get(), carries_mask), column)
         span = observer.joined(spans, carries_mask)
         self._spans[value] = {8: span, 16: span}
-        method = self._planned.observers.get(value, self._options.observer)
+        method = self._quant_plan.observers.get(value, self._options.observer)
         # A result's or a softmax's largest values are the ones that matter.
         is_all_needed = carries_mask or span.all_whole or any(each.output_slots for each in members)
-        is_narrow = self._options.chooses_bits or self._planned.precisions.bits(value) == 8
+        is_narrow = self._options.chooses_bits or self._quant_plan.precisions.bits(value) == 8
         if is_narrow and method != "minmax" and not is_all_needed:
             # Of many samples, each gives every nth element, and together they cover every place.
             every = 1 + len(column) // 16

@@ -7,17 +7,17 @@ from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 
 from npucc.artifact.manifest import operand_role
-from npucc.options import Options
+from npucc.interp.const_eval import evaluate, identity
+from npucc.interp.integer_weight import IntegerWeight
+from npucc.interp.quantized import Quantized
+from npucc.options.compile import Options
 from npucc.quant.activations import Activations
 from npucc.quant.constants import quantize_bias, quantize_table
-from npucc.quant.planning import Planned, WeightKey, weight_keys
+from npucc.quant.overrides import QuantPlan, WeightKey, weight_keys
 from npucc.quant.resources import Resources
 from npucc.quant.sweep import Column, Visit
 from npucc.quant.weight_rows import WeightRows
 from npucc.quant.weights import RoundedWeight, Use, not_finite, round_weight
-from npucc.runtime.constants import evaluate, identity
-from npucc.runtime.integer_weight import IntegerWeight
-from npucc.runtime.quantized import Quantized
 from npucc_ir.graph import Node, Value
 
 # By each weight's identity and settings, so that entry points round a shared weight once.
@@ -48,7 +48,7 @@ def calibrate(
     visits: Iterable[Visit],
     activations: Activations,
     layers: Collection[Node],
-    planned: Planned,
+    quant_plan: QuantPlan,
     options: Options,
     kept_samples: int,
     rounded: RoundedWeights,
@@ -63,7 +63,7 @@ def calibrate(
             for key in weight_keys(node):
                 uses[key].append((node, live.get(node.operands[0], [])))
                 if len(uses[key]) == users[key]:
-                    settings, own = planned.weights[node], uses.pop(key)
+                    settings, own = quant_plan.weights[node], uses.pop(key)
                     if (shared := (identity(key[0]), key[1], settings)) not in earlier:
                         rounded[shared] = round_weight(
                             WeightRows(*key), own, settings, options, resources

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npucc.runtime.integer_weight import IntegerWeight, pack
-from npucc.runtime.quantized import code_range
+from npucc.interp.integer_weight import IntegerWeight, pack
+from npucc.interp.quantized import code_range
 
 _SMALLEST_SCALE = 1e-20
 # With only 16 levels, clipping a few weights is often worth the finer step.

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from npucc.quant.gptq import Feedback, feedback_of
-from npucc.quant.resources import Held, Resources
+from npucc.quant.resources import Resources, Spillable
 from npucc.quant.sweep import Column
 from npucc_ir import ops
 from npucc_ir.graph import Node
@@ -50,8 +50,8 @@ class LayerInputs:
         self.count = sum(min(row_count(node), self._most) for node, _ in self._calls)
 
     @cached_property
-    def _rows(self) -> list[Held]:
-        def pick(number: int) -> Held:
+    def _rows(self) -> list[Spillable]:
+        def pick(number: int) -> Spillable:
             node, held = self._calls[number]
             return self._resources.hold(_some_rows(node, held.get(), self._most, seed=number))
 
@@ -75,7 +75,7 @@ class LayerInputs:
         batches = [self._rows[n::_BATCHES] for n in range(min(_BATCHES, len(self._rows)))]
         centre = self.mean * about_mean
 
-        def moments(run: slice, batch: Sequence[Held]) -> Tensor:
+        def moments(run: slice, batch: Sequence[Spillable]) -> Tensor:
             x = torch.cat([held.get()[:, run] for held in batch]).to(centre).sub_(centre[run])
             return _gram(x)
 

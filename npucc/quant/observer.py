@@ -10,17 +10,14 @@ import torch
 from torch import Tensor
 
 from npucc.artifact.manifest import Encoding
-from npucc.runtime.quantized import code_range
+from npucc.core.numerics import MASK_SENTINEL, SENTINEL
+from npucc.interp.quantized import code_range
 
-# Beyond these a value is a sentinel and enters no range. On its way to a softmax, a value is one
-# much sooner: older models mask with -10000.
-_SENTINEL = 1e30
-_MASK_SENTINEL = -9e3
 _FLOAT = torch.finfo(torch.float32)
 _BINS = 4096
 
 
-class Span(NamedTuple):
+class ValueRange(NamedTuple):
     """Zero is always inside, so that padding and ReLU are exact."""
 
     low: float = 0.0
@@ -44,27 +41,29 @@ class Span(NamedTuple):
         )
 
 
-def span_of(x: Tensor, carries_mask: bool) -> Span:
+def range_of(x: Tensor, carries_mask: bool) -> ValueRange:
     if not x.numel():
-        return Span()
+        return ValueRange()
     x = x.float()
     low, high = (float(extreme) for extreme in x.aminmax())
-    floor = _MASK_SENTINEL if carries_mask else -_SENTINEL
-    if floor < low <= high < _SENTINEL:
+    floor = MASK_SENTINEL if carries_mask else -SENTINEL
+    if floor < low <= high < SENTINEL:
         all_whole = low.is_integer() and high.is_integer() and torch.equal(x, x.round())
-        return Span(min(low, 0), max(high, 0), all_whole=all_whole, typical=float(x.abs().mean()))
-    under, over = x[x <= floor], x[x >= _SENTINEL]
-    return span_of(x[(x > floor) & (x < _SENTINEL)], carries_mask)._replace(
+        return ValueRange(
+            min(low, 0), max(high, 0), all_whole=all_whole, typical=float(x.abs().mean())
+        )
+    under, over = x[x <= floor], x[x >= SENTINEL]
+    return range_of(x[(x > floor) & (x < SENTINEL)], carries_mask)._replace(
         below=under.min().item() if under.numel() else None,
         above=over.max().item() if over.numel() else None,
     )
 
 
-def joined(spans: Iterable[Span], carries_mask: bool) -> Span:
+def joined(spans: Iterable[ValueRange], carries_mask: bool) -> ValueRange:
     lows, highs, belows, aboves, wholes, typicals = zip(*spans, strict=True)
     # A mask may have hidden nothing during calibration, and hide something later.
     below = min(filter(None, belows), default=_FLOAT.min if carries_mask else None)
-    return Span(
+    return ValueRange(
         min(lows),
         max(highs),
         below,
@@ -74,7 +73,7 @@ def joined(spans: Iterable[Span], carries_mask: bool) -> Span:
     )
 
 
-def histogram(x: Tensor, span: Span) -> Tensor:
+def histogram(x: Tensor, span: ValueRange) -> Tensor:
     """Counts across the span. Zeros are left out, since every encoding has them exactly."""
     x = x.float().contiguous()
     counts = torch.histc(x, _BINS, span.low, span.high).double()
@@ -83,7 +82,7 @@ def histogram(x: Tensor, span: Span) -> Tensor:
     return counts.clamp_(min=0)
 
 
-def clipped_at_percentile(span: Span, counts: Tensor, percentile: float) -> Span:
+def clipped_at_percentile(span: ValueRange, counts: Tensor, percentile: float) -> ValueRange:
     """Each tail loses as much."""
     edges = torch.linspace(span.low, span.high, _BINS + 1, dtype=torch.float64)
     tail = counts.sum() * (1 - percentile / 100)
@@ -92,7 +91,7 @@ def clipped_at_percentile(span: Span, counts: Tensor, percentile: float) -> Span
     return span._replace(low=min(low, 0), high=max(high, 0))
 
 
-def clipped_for_least_error(span: Span, counts: Tensor, bits: int) -> Span:
+def clipped_for_least_error(span: ValueRange, counts: Tensor, bits: int) -> ValueRange:
     """The ends at which rounding and saturation together give the least squared error."""
     edges = torch.linspace(span.low, span.high, _BINS + 1, dtype=torch.float64)
     centres = (edges[1:] + edges[:-1]) / 2

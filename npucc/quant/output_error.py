@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from npucc.artifact.signature import Signature
-from npucc.runtime.structure import leaves
+from npucc.core.numerics import SENTINEL
+from npucc.interp.pytree import leaves
 from npucc_ir.graph import Graph, Value
 
 _MIN_ELEMENTS = 8  # a slice with fewer may be small by chance
-_SENTINEL = 1e30
 
 
 def output_shares(graph: Graph, signature: Signature) -> dict[Value, float]:
@@ -38,7 +38,7 @@ def output_shares(graph: Graph, signature: Signature) -> dict[Value, float]:
 def _ordinary(x: Tensor) -> Tensor:
     """Infinities and mask sentinels would swamp every sum."""
     real = torch.view_as_real(x) if x.is_complex() else x
-    return torch.where(real.abs() < _SENTINEL, real.float(), 0)
+    return torch.where(real.abs() < SENTINEL, real.float(), 0)
 
 
 def element_weights(expected: Sequence[Tensor]) -> Tensor:

@@ -10,26 +10,26 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from npucc.artifact.signature import Program
 from npucc.color.coloring import Coloring
-from npucc.color.problem import HOST
-from npucc.frontend.importer import Program
-from npucc.options import Options
-from npucc.precision import PrecisionPlan, computed_with, encoding_leaders
-from npucc.progress import Progress
+from npucc.color.precision import PrecisionPlan, computed_with, encoding_leaders
+from npucc.core.devices import HOST
+from npucc.core.report import QuantizationReport
+from npucc.options.compile import Options
 from npucc.quant.activations import Activations
 from npucc.quant.calibration import Calibration, RoundedWeights, calibrate
-from npucc.quant.channels import Region
-from npucc.quant.checking import WRECKED, damage_warning, error_growth, total_error
-from npucc.quant.in_float import bind_float
-from npucc.quant.in_integers import Quantization
-from npucc.quant.narrowing import Offer, narrow_within
+from npucc.quant.error_check import WRECKED, damage_warning, error_growth, total_error
+from npucc.quant.float_binding import bind_float
+from npucc.quant.integer_binding import Quantization
+from npucc.quant.mixed_precision import Speedup, narrow_within
 from npucc.quant.output_error import output_shares
-from npucc.quant.planning import Planned
+from npucc.quant.overrides import QuantPlan
 from npucc.quant.resources import Resources
+from npucc.quant.scale_regions import Region
 from npucc.quant.sensitivity import sensitivities
-from npucc.quant.smoothing import smooth
+from npucc.quant.smoothquant import smooth
 from npucc.quant.sweep import Bound, Sample, Visit, sweep
-from npucc.report import QuantizationReport
+from npucc.util.progress import Progress
 from npucc_ir.diagnostics import Code, Diagnostic, NpuccError, diagnostic
 from npucc_ir.graph import Node
 from npucc_targets.cost import CostModel
@@ -55,14 +55,14 @@ class Quantizer:
         self,
         program: Program,
         samples: Sequence[Sample],
-        planned: Planned,
+        quant_plan: QuantPlan,
         options: Options,
         resources: Resources,
         progress: Progress,
     ) -> None:
         self._graph = graph = program.graph
         self._samples = samples
-        self._planned = planned
+        self._quant_plan = quant_plan
         self._options = options
         self._resources = resources
         self._progress = progress
@@ -85,7 +85,7 @@ class Quantizer:
     def smooth(self, coloring: Coloring) -> None:
         visits = self._visits("smooth", self._samples[:_SMOOTHING_SAMPLES])
         self._smoothed = smooth(
-            self._graph, _on_npu(coloring), visits, self._planned, self._options, self._resources
+            self._graph, _on_npu(coloring), visits, self._quant_plan, self._options, self._resources
         )
 
     def calibrate(self, coloring: Coloring, rounded: RoundedWeights) -> Calibration:
@@ -94,17 +94,19 @@ class Quantizer:
             tasks = zip(coloring.nodes, coloring.problem.tasks, strict=True)
             nodes = dict.fromkeys(node for node, task in tasks if set(task.devices) != {HOST})
         activations = Activations(
-            self._graph, nodes, self._planned, self._options, len(self._samples)
+            self._graph, nodes, self._quant_plan, self._options, len(self._samples)
         )
         layers = {
-            node for node in self._planned.weights if node in nodes or node in self._planned.tables
+            node
+            for node in self._quant_plan.weights
+            if node in nodes or node in self._quant_plan.tables
         }
         visits = self._visits("calibrate", self._samples)
         return calibrate(
             visits,
             activations,
             layers,
-            self._planned,
+            self._quant_plan,
             self._options,
             len(self._checked),
             rounded,
@@ -120,7 +122,7 @@ class Quantizer:
             for v, axis in region.values.items()
         }
         quantization = Quantization(
-            calibration, nodes, self._planned.tables - nodes.keys(), encodings, smoothed
+            calibration, nodes, self._quant_plan.tables - nodes.keys(), encodings, smoothed
         )
         try:
             visits = self._visits("check", self._checked, quantization.bind)
@@ -164,19 +166,19 @@ class Quantizer:
         plan, activations = wide.precisions, calibration.activations
         leaders = encoding_leaders(wide.nodes)
         number = {leader: n for n, leader in enumerate(dict.fromkeys(leaders.values()))}
-        offers = []
+        speedups = []
         for node in _on_npu(wide):
             slow, fast = (
                 costs.npu_ns(node, plan.of(node)._replace(activation_bits=b)) for b in (16, 8)
             )
             needs = frozenset(number[leaders[v]] for v in computed_with(node) if plan.bits(v) != 8)
-            offers += [Offer(slow - fast, needs)] if needs and slow > fast else []
+            speedups += [Speedup(slow - fast, needs)] if needs and slow > fast else []
         # Results stay wide: their rounding would reach the caller undiluted.
         closed = {leaders[v] for v in (*plan.activation_bits, *self._graph.outputs) if v in leaders}
         observed = dict.fromkeys(activations.leaders.values())
         narrow = {v: activations.encoding(v, 8) for v in observed if leaders[v] not in closed}
         errors: dict[int, float] = defaultdict(float)
-        if offers and narrow:
+        if speedups and narrow:
             visits = self._visits("measure", self._checked)
             for value, error in sensitivities(
                 self._graph, visits, self._shares, narrow, self._resources
@@ -184,7 +186,7 @@ class Quantizer:
                 errors[number[leaders[value]]] += error
 
         def choose(allowed: float) -> PrecisionPlan:
-            chosen = narrow_within(offers, errors, allowed**2)
+            chosen = narrow_within(speedups, errors, allowed**2)
             bits = {value: 8 for value, leader in leaders.items() if number[leader] in chosen}
             return replace(plan, activation_bits=plan.activation_bits | bits)
 

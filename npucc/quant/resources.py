@@ -20,7 +20,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from npucc.runtime.heap import trim_if_grown
+from npucc.util.heap import trim_if_grown
 from npucc_ir.diagnostics import Code, error
 
 T = TypeVar("T")
@@ -60,7 +60,7 @@ class Resources:
         while running:
             yield running.popleft().result()
 
-    def hold(self, tensor: Tensor) -> Held:
+    def hold(self, tensor: Tensor) -> Spillable:
         """Keep a tensor in memory while there is room, and otherwise in the scratch folder."""
         with self._room_lock:
             fits = tensor.nbytes <= max(self._room, 0)
@@ -68,7 +68,7 @@ class Resources:
         # Dense either way, since strides steer kernels too.
         tensor = tensor.resolve_conj().resolve_neg().contiguous()
         if fits:
-            held = Held(lambda: tensor)
+            held = Spillable(lambda: tensor)
             weakref.finalize(held, self._release, tensor.nbytes)
             return held
         path = self._scratch / str(next(self._file_numbers))
@@ -80,7 +80,7 @@ class Resources:
             raise error(
                 Code.WRITE_FAILED, message, help="free some space, or raise --memory-limit"
             ) from None
-        held = Held(
+        held = Spillable(
             lambda: torch.from_file(str(path), size=size, dtype=torch.uint8).view(dtype).view(shape)
         )
         weakref.finalize(held, path.unlink, missing_ok=True)
@@ -91,7 +91,7 @@ class Resources:
             self._room += size
 
 
-class Held:
+class Spillable:
     """A tensor that may be on disk. It is mapped only while the result of `get` lives."""
 
     def __init__(self, get: Callable[[], Tensor]) -> None:

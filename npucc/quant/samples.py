@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from npucc.artifact.signature import name_arguments
-from npucc.frontend.importer import Program
-from npucc.quant.in_float import bind_float
-from npucc.quant.resources import Held, Resources
+from npucc.artifact.signature import Program, name_arguments
+from npucc.interp.calls import flat_inputs, from_file_arrays
+from npucc.interp.const_eval import evaluate
+from npucc.quant.float_binding import bind_float
+from npucc.quant.resources import Resources, Spillable
 from npucc.quant.sweep import Sample, about_sample, sweep
-from npucc.runtime.calls import flat_inputs, from_file_arrays
-from npucc.runtime.constants import evaluate
 from npucc_ir.diagnostics import Code, NpuccError, error
 from npucc_ir.graph import Value
 
@@ -65,7 +64,7 @@ def hold_samples(
     return samples
 
 
-def float_outputs(program: Program, sample: Sample, resources: Resources) -> list[Held]:
+def float_outputs(program: Program, sample: Sample, resources: Resources) -> list[Spillable]:
     outputs = program.graph.outputs
     found = {value: resources.hold(evaluate(value)) for value in outputs if value.is_constant}
     for _, new, live in sweep(

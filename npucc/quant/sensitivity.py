@@ -15,15 +15,15 @@ import torch
 from torch import Tensor
 
 from npucc.artifact.manifest import Encoding
-from npucc.quant.in_float import is_weighted_linear, with_constants
+from npucc.interp.const_eval import evaluate
+from npucc.interp.kernels import run_kernel
+from npucc.interp.quantized import quantize
+from npucc.interp.torch_types import TORCH_DTYPES, widened
+from npucc.quant.float_binding import is_weighted_linear, with_constants
 from npucc.quant.output_error import element_weights
-from npucc.quant.resources import Held, Resources
+from npucc.quant.resources import Resources, Spillable
 from npucc.quant.sweep import Column, Visit, variables
 from npucc.quant.weight_rows import WeightRows
-from npucc.runtime.constants import evaluate
-from npucc.runtime.kernels import run_kernel
-from npucc.runtime.quantized import quantize
-from npucc.runtime.torch_types import TORCH_DTYPES, widened
 from npucc_ir import ops
 from npucc_ir.graph import Graph, Node, Value
 
@@ -117,10 +117,10 @@ class _Backwards:
             del self._tape[value]
             self._gradients.pop(value, None)
 
-    def _through_weight(self, node: Node) -> list[list[Held]]:
+    def _through_weight(self, node: Node) -> list[list[Spillable]]:
         weight, resources = WeightRows(node.operands[1]), self._resources
 
-        def on(number: int) -> list[Held]:
+        def on(number: int) -> list[Spillable]:
             gradient = self._gradient(node.result, number).to(resources.device)
             parts = resources.map(
                 lambda rows: gradient[..., rows] @ weight.read(rows).to(gradient), weight.blocks
@@ -131,7 +131,7 @@ class _Backwards:
 
     def _through_kernel(
         self, node: Node, operands: list[Value], results: list[Value]
-    ) -> list[list[Held]]:
+    ) -> list[list[Spillable]]:
         def own(value: Value, tensor: Tensor) -> Tensor:
             # Autograd refuses tensors that were made in inference mode.
             tensor = tensor.clone() if tensor.is_inference() else tensor.detach()
@@ -143,7 +143,7 @@ class _Backwards:
 
         merged = with_constants(node, lambda n: own(node.operands[n], evaluate(node.operands[n])))
 
-        def on(number: int) -> list[Held]:
+        def on(number: int) -> list[Spillable]:
             given = {
                 value: own(value, self._tape[value][number].get()) for value in variables(node)
             }

@@ -8,19 +8,19 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from npucc.quant.resources import Held, Resources
+from npucc.quant.resources import Resources, Spillable
 from npucc.runtime.devices import diagnosed
 from npucc_ir.diagnostics import Code, NpuccError, error
 from npucc_ir.graph import Graph, Node, Value
 
 # A node with its constants bound. It takes the other operands.
 Bound = Callable[[Sequence[Tensor]], Sequence[Tensor]]
-Column = list[Held]  # one value, on every sample
+Column = list[Spillable]  # one value, on every sample
 
 
 class Sample(NamedTuple):
     name: str
-    inputs: list[Held]
+    inputs: list[Spillable]
 
 
 class Visit(NamedTuple):
@@ -43,7 +43,7 @@ def sweep(
     live = {v: [sample.inputs[n] for sample in samples] for n, v in enumerate(graph.inputs)}
     yield Visit(None, graph.inputs, live)
 
-    def run(node: Node, bound: Bound, number: int) -> list[Held]:
+    def run(node: Node, bound: Bound, number: int) -> list[Spillable]:
         try:
             results = bound([live[value][number].get() for value in variables(node)])
         except Exception as failure:

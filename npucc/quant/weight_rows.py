@@ -7,9 +7,9 @@ from functools import cached_property
 
 from torch import Tensor
 
-from npucc.runtime.constants import evaluate
-from npucc.runtime.integer_weight import IntegerWeight, QuantizedSource, row_blocks
-from npucc.runtime.kernels import run_kernel
+from npucc.interp.const_eval import evaluate
+from npucc.interp.integer_weight import IntegerWeight, QuantizedSource, row_blocks
+from npucc.interp.kernels import run_kernel
 from npucc_ir import ops
 from npucc_ir.graph import Value
 from npucc_ir.tensors import Derived, Weight

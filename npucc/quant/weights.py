@@ -8,17 +8,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from npucc.options import Options
+from npucc.interp.const_eval import evaluate, identity
+from npucc.interp.integer_weight import IntegerWeight
+from npucc.interp.kernels import run_kernel
+from npucc.options.compile import Options
 from npucc.quant.gptq import Feedback, round_with_feedback
 from npucc.quant.grid import choose_grid
 from npucc.quant.layer_inputs import LayerInputs, multiplies_rows, row_count
-from npucc.quant.planning import WeightSettings
-from npucc.quant.resources import Held, Resources
+from npucc.quant.overrides import WeightSettings
+from npucc.quant.resources import Resources, Spillable
 from npucc.quant.sweep import Column
 from npucc.quant.weight_rows import WeightRows
-from npucc.runtime.constants import evaluate, identity
-from npucc.runtime.integer_weight import IntegerWeight
-from npucc.runtime.kernels import run_kernel
 from npucc_ir import ops
 from npucc_ir.diagnostics import Code, NpuccError, Place, error
 from npucc_ir.graph import Node, Value
@@ -35,7 +35,7 @@ class RoundedWeight:
 
     method: str  # nearest, gptq, or checkpoint if it came quantized
     biases: dict[Hashable, Tensor]
-    _codes: Held
+    _codes: Spillable
     _rest: IntegerWeight
 
     @staticmethod

@@ -9,13 +9,13 @@ from typing import Any
 from torch import Tensor
 
 from npucc.artifact.manifest import Encoding
+from npucc.interp.integer_ops import look_up, run_in_integers
+from npucc.interp.integer_weight import IntegerWeight
+from npucc.interp.kernels import run_kernel
+from npucc.interp.kernels.host import GuardError
+from npucc.interp.quantized import CODE_DTYPES, Quantized, rounded
+from npucc.interp.torch_types import TORCH_DTYPES
 from npucc.runtime.arena import Arena
-from npucc.runtime.integer_ops import look_up, run_in_integers
-from npucc.runtime.integer_weight import IntegerWeight
-from npucc.runtime.kernels import run_kernel
-from npucc.runtime.kernels.host import GuardError
-from npucc.runtime.quantized import CODE_DTYPES, Quantized, rounded
-from npucc.runtime.torch_types import TORCH_DTYPES
 from npucc_ir.diagnostics import Code, NpuccError, Place, describe, error, location
 from npucc_ir.graph import Node, Value, ancestors
 

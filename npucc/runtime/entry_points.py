@@ -7,14 +7,14 @@ from contextlib import contextmanager
 from typing import Any
 
 from npucc.artifact.container import ArtifactFile
-from npucc.runtime.simulator import SharedMemory, Simulator
+from npucc.runtime.simulator import Simulator, StoredTensors
 from npucc_ir.diagnostics import Code, NpuccError, error
 
 
 class EntryPoints:
     def __init__(self, file: ArtifactFile) -> None:
         self.file = file
-        self._shared = SharedMemory(file)
+        self._shared = StoredTensors(file)
         self._simulators: dict[str, Simulator] = {}
 
     def __getitem__(self, name: str) -> Simulator:

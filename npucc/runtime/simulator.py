@@ -15,16 +15,17 @@ from npucc.artifact.archive import Archive
 from npucc.artifact.container import ArtifactFile
 from npucc.artifact.manifest import Stored, StoredWeight, npu_constant_key, operand_role, table_key
 from npucc.artifact.signature import name_arguments
+from npucc.core.devices import HOST_NAME
+from npucc.interp.calls import finish_call, flat_inputs
+from npucc.interp.const_eval import evaluate
+from npucc.interp.integer_kernels import LoadedWeight
+from npucc.interp.integer_weight import IntegerWeight
+from npucc.interp.kernels.host import has_host_kernel, require_allowed_calls
+from npucc.interp.quantized import Quantized
+from npucc.interp.torch_types import TORCH_DTYPES
 from npucc.runtime.arena import Arena
-from npucc.runtime.calls import finish_call, flat_inputs
-from npucc.runtime.constants import evaluate
 from npucc.runtime.devices import Device, IntegerNpu, Npu
 from npucc.runtime.executor import Executor, Step
-from npucc.runtime.integer_kernels import LoadedWeight
-from npucc.runtime.integer_weight import IntegerWeight
-from npucc.runtime.kernels.host import has_host_kernel, require_allowed_calls
-from npucc.runtime.quantized import Quantized
-from npucc.runtime.torch_types import TORCH_DTYPES
 from npucc_ir.diagnostics import Code, error
 from npucc_ir.graph import Node, Value
 from npucc_ir.tensors import State
@@ -45,7 +46,7 @@ def require_custom_ops(file: ArtifactFile) -> None:
         )
 
 
-class SharedMemory:
+class StoredTensors:
     """What an artifact's entry points have in common: its tensors, and the cache."""
 
     def __init__(self, file: Archive) -> None:
@@ -82,7 +83,7 @@ class SharedMemory:
 class Simulator:
     """Runs one entry point."""
 
-    def __init__(self, file: ArtifactFile, shared: SharedMemory) -> None:
+    def __init__(self, file: ArtifactFile, shared: StoredTensors) -> None:
         self._file = file
         self._shared = shared
         self._manifest = manifest = file.manifest
@@ -94,7 +95,7 @@ class Simulator:
         require_allowed_calls(graph)
         nodes = {node.name: node for node in graph.nodes}
         values = {v.name: v for v in (*graph.inputs, *(r for n in graph.nodes for r in n.results))}
-        devices = {"host": Device(self._host_operand)}
+        devices = {HOST_NAME: Device(self._host_operand)}
         for name, plan in manifest.arenas.items():
             if manifest.options.quant == "none":
                 devices[name] = Npu(self._plain_operand, Arena(plan))
@@ -109,7 +110,7 @@ class Simulator:
             )
             for segment in manifest.segments
         ]
-        self._executor = Executor(graph, devices["host"], steps, self._constant)
+        self._executor = Executor(graph, devices[HOST_NAME], steps, self._constant)
 
     def check_inputs(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]

@@ -10,7 +10,7 @@ from torch import nn, randn
 
 import npucc
 from npucc.artifact.container import ArtifactFile
-from npucc.runtime import integer_kernels
+from npucc.interp import integer_kernels
 from support import compile_quantized, failure_of
 
 

@@ -4,8 +4,9 @@ import pytest
 
 from npucc.color.checker import Flaw, check_plan
 from npucc.color.memory import plan_memory
-from npucc.color.problem import HOST, NPU, Flow, Problem, Task, Transfer
+from npucc.color.problem import Flow, Problem, Task, Transfer
 from npucc.color.schedule import schedule
+from npucc.core.devices import HOST, NPU
 
 ANY = (HOST, NPU, NPU + 1)
 # Input 0 and state 5 -> tasks 0 and 1 on a chip -> task 2 on the host -> task 3 on the other chip.

@@ -13,9 +13,9 @@ from torch import nn
 import npucc
 from networks import graph_of
 from npucc.color import coloring
-from npucc.color.problem import NPU
-from npucc.options import Options
-from npucc.precision import PrecisionPlan
+from npucc.color.precision import PrecisionPlan
+from npucc.core.devices import NPU
+from npucc.options.compile import Options
 from npucc_targets.loading import load_target
 from support import (
     Net,

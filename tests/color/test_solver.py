@@ -4,16 +4,17 @@ from itertools import combinations
 
 import pytest
 
+from npucc.color.capacity_bound import capacity_bound_ns
+from npucc.color.chain_partition import Stretches
 from npucc.color.checker import check_plan
-from npucc.color.contiguous import Stretches
-from npucc.color.crowding import crowding_bound_ns
-from npucc.color.cut import critical_chain
-from npucc.color.demands import Demand, imposed, minimal_conflict
+from npucc.color.constraints import Constraint, constrained, minimal_conflict
 from npucc.color.memory import plan_memory
+from npucc.color.min_cut import critical_chain
 from npucc.color.orders import topological_orders
-from npucc.color.problem import HOST, UNLIMITED, Flow, Problem, Task
+from npucc.color.problem import UNLIMITED, Flow, Problem, Task
 from npucc.color.schedule import schedule
 from npucc.color.solver import NoPlan, solve
+from npucc.core.devices import HOST
 from outside_graphs import best_contiguous_ns
 from small_problems import brute_force, random_problem, verdict
 
@@ -49,7 +50,7 @@ def test_the_bounds_from_cuts_never_exceed_the_optimum():
         if (optimum := brute_force(problem)) is not None:
             path = critical_chain(problem, [task.devices[-1] for task in problem.tasks])
             prices = [Fraction(1, 2), Fraction(3), Fraction(10)]
-            assert crowding_bound_ns(problem, path, prices) <= optimum, seed
+            assert capacity_bound_ns(problem, path, prices) <= optimum, seed
             assert valid_solution(problem, work=0).lower_bound_ns <= optimum, seed
             checked += 1
     assert checked > 160
@@ -129,14 +130,17 @@ def test_conflicts_are_minimal():
         drawn = random_problem(seed)
         everywhere = (HOST, *drawn.chips)
         pinned = [(n, t.devices) for n, t in enumerate(drawn.tasks) if t.devices != everywhere]
-        demands = [Demand("pin", (task,), devices) for task, devices in pinned]
-        demands += [Demand("tie", tie, is_tie=True) for tie in drawn.ties]
-        demands += [Demand("segments", max_segments=1), Demand("fit", capacities=drawn.capacities)]
+        constraints = [Constraint("pin", (task,), devices) for task, devices in pinned]
+        constraints += [Constraint("tie", tie, is_tie=True) for tie in drawn.ties]
+        constraints += [
+            Constraint("segments", max_segments=1),
+            Constraint("fit", capacities=drawn.capacities),
+        ]
         free = replace(drawn, tasks=[task._replace(devices=everywhere) for task in drawn.tasks])
-        if isinstance(solve(imposed(free, demands)), NoPlan):
-            conflict, _ = minimal_conflict(free, demands)
-            assert brute_force(imposed(free, conflict)) is None
+        if isinstance(solve(constrained(free, constraints)), NoPlan):
+            conflict, _ = minimal_conflict(free, constraints)
+            assert brute_force(constrained(free, conflict)) is None
             for fewer in combinations(conflict, len(conflict) - 1):
-                assert brute_force(imposed(free, fewer)) is not None
+                assert brute_force(constrained(free, fewer)) is not None
             conflicts += 1
     assert conflicts > 10

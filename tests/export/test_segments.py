@@ -13,8 +13,8 @@ import npucc
 from exported_segments import Chain, relative_error
 from npucc.cli.main import main
 from npucc.export import folder
-from npucc.export.operators import SPELLINGS
-from npucc.runtime.structure import named_tensors
+from npucc.export.operators import EXPORTERS
+from npucc.interp.pytree import named_tensors
 from npucc_ir import ops
 from support import Net, compile_exact, compile_quantized, on_host, stateless
 
@@ -65,7 +65,7 @@ def error_of(artifact, tmp_path, *inputs, **options):
 
 
 def test_every_op_that_an_npu_can_have_is_spelled():
-    assert set(ops.OPS.values()) - set(SPELLINGS) == {ops.Guard, ops.Opaque}
+    assert set(ops.OPS.values()) - set(EXPORTERS) == {ops.Guard, ops.Opaque}
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

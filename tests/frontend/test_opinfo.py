@@ -16,9 +16,9 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from npucc.frontend.capture import capture
 from npucc.frontend.importer import import_capture
-from npucc.runtime.constants import evaluate
-from npucc.runtime.kernels.registry import KERNELS
-from npucc.runtime.torch_types import type_of
+from npucc.interp.const_eval import evaluate
+from npucc.interp.kernels.registry import KERNELS
+from npucc.interp.torch_types import type_of
 from npucc_ir import ops
 from support import stateless
 

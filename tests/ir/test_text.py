@@ -3,7 +3,7 @@ import torch
 
 from npucc.frontend.capture import capture
 from npucc.frontend.importer import import_capture
-from npucc.runtime.constants import evaluate
+from npucc.interp.const_eval import evaluate
 from npucc_ir.text import ParseError, parse_graph, print_graph
 from npucc_ir.verifier import verify
 from support import Net, on_host

@@ -11,9 +11,9 @@ from torch import nn, randn
 
 import npucc
 from models import builders
-from npucc.frontend.preparing import Preparer
 from npucc.frontend.sources import resolve
-from npucc.quant.files import read_samples
+from npucc.hf.preprocess import Preprocessor
+from npucc.quant.datasets import read_samples
 from support import codes, compile_quantized, failure_of
 
 SHAPE = (1, 3, 6, 5)
@@ -103,7 +103,7 @@ def test_no_samples(tmp_path):
 def prepared(folder, calibration, example=None):
     source = resolve(folder, kwargs=example)
     return [
-        each.arrays for each in read_samples(calibration, source.kwargs, Preparer(source.model))
+        each.arrays for each in read_samples(calibration, source.kwargs, Preprocessor(source.model))
     ]
 
 

@@ -9,11 +9,11 @@ from torch import nn, randn
 
 import npucc
 from models import builders
-from npucc.config import Config
+from npucc.debug.parse import parse
+from npucc.frontend.nir.file import write_nir
 from npucc.frontend.sources import resolve
-from npucc.nir.file import write_nir
-from npucc.nir.parsing import parse
-from npucc.quant import limits, weight_rows
+from npucc.options.config import Config
+from npucc.quant import memory_budget, weight_rows
 from support import by_module, compile_quantized, failure_of, relative_error
 
 
@@ -28,7 +28,7 @@ def test_the_bytes_depend_on_neither_shards_memory_nor_cores(tmp_path, monkeypat
     calibration = [builders.with_other_content(inputs) for _ in range(3)]
     options = {"kwargs": inputs, "calibration": calibration, "allocator": "greedy"}
     for name, source, shared_out in [("a", model, (10**9, 1)), ("b", tmp_path / "model", (0, 3))]:
-        monkeypatch.setattr("npucc.stages.share_out", lambda *_, given=shared_out: given)
+        monkeypatch.setattr("npucc.driver.stages.split_memory", lambda *_, given=shared_out: given)
         npucc.compile(source, output=tmp_path / f"{name}.nxq", **options)
     assert (tmp_path / "a.nxq").read_bytes() == (tmp_path / "b.nxq").read_bytes()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.nxq", "b.nxq", "model"]
@@ -42,7 +42,7 @@ def test_a_limit_that_is_too_low_says_what_is_needed():
 
 
 def test_a_missing_gpu_is_reported_before_the_model_is_loaded(monkeypatch):
-    monkeypatch.setattr(limits.torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(memory_budget.torch.cuda, "device_count", lambda: 0)
     assert "--device cuda" in str(
         failure_of("E303", npucc.compile, "example:none-such", device="cuda")
     )

@@ -11,7 +11,7 @@ from torch import nn, randn
 
 import npucc
 from models import builders
-from npucc.quant.narrowing import Offer, narrow_within
+from npucc.quant.mixed_precision import Speedup, narrow_within
 from support import Net, by_module, codes, compile_quantized, error_on, failure_of, relative_error
 
 PLAIN = {"gptq": False, "smoothquant": False, "bias_correction": False, "observer": "minmax"}
@@ -195,17 +195,17 @@ def test_a_larger_budget_buys_time():
 def share_of_the_best_narrowing(seed):
     draw = random.Random(seed)
     errors = {n: draw.random() for n in range(9)}
-    offers = [
-        Offer(draw.randint(1000, 9000), frozenset(draw.sample(range(10), draw.randint(1, 2))))
+    speedups = [
+        Speedup(draw.randint(1000, 9000), frozenset(draw.sample(range(10), draw.randint(1, 2))))
         for _ in range(12)
     ]
 
     def gain(chosen):
-        return sum(offer.gain_ns for offer in offers if offer.needs <= set(chosen))
+        return sum(speedup.gain_ns for speedup in speedups if speedup.needs <= set(chosen))
 
     subsets = (each for size in range(10) for each in itertools.combinations(errors, size))
     best = max(gain(each) for each in subsets if sum(errors[n] for n in each) <= 2.5)
-    chosen = narrow_within(offers, errors, 2.5)
+    chosen = narrow_within(speedups, errors, 2.5)
     assert sum(errors[n] for n in chosen) <= 2.5
     return gain(chosen) / best
 

@@ -1,4 +1,4 @@
-"""Every op of the IR. Each has one kernel, in `npucc.runtime.kernels`."""
+"""Every op of the IR. Each has one kernel, in `npucc.interp.kernels`."""
 
 # ruff: noqa: F403
 from npucc_ir.ops.attention import *

@@ -1,6 +1,6 @@
-"""How each op of the IR is spelled in ONNX."""
+"""How each op of the IR is written in ONNX."""
 
 from npucc.export.operators import attention, elementwise, layers, layout
-from npucc.export.operators.spelling import SPELLINGS
+from npucc.export.operators.registry import EXPORTERS
 
-__all__ = ["SPELLINGS", "attention", "elementwise", "layers", "layout"]
+__all__ = ["EXPORTERS", "attention", "elementwise", "layers", "layout"]

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from npucc.export.operators.spelling import spells
+from npucc.export.operators.registry import exports
 from npucc.export.writer import Array, Writer
 from npucc_ir import ops
 from npucc_ir.graph import Node
@@ -67,7 +67,7 @@ def _attended(
     return w("Where", w("Equal", w.reduce("ReduceMax", scores, -1), hidden), fill, mixed)
 
 
-@spells(ops.Attention)
+@exports(ops.Attention)
 def attention(w: Writer, op: ops.Attention, node: Node, q: str, k: str, v: str, *given: str) -> str:
     visible = _visible(op.ranges, *(value.shape[2] for value in node.operands[:2]))
     masks = [] if visible.all() else [(w.array(visible), True)]
@@ -78,7 +78,7 @@ def attention(w: Writer, op: ops.Attention, node: Node, q: str, k: str, v: str, 
     return _attended(w, op, node, (q, k, v), masks, blind)
 
 
-@spells(ops.CachedAttention)
+@exports(ops.CachedAttention)
 def cached_attention(
     w: Writer, op: ops.CachedAttention, node: Node, q: str, *operands: str
 ) -> list[str]:
@@ -101,7 +101,7 @@ def cached_attention(
     return [_attended(w, op, node, (q, keys, values), masks, "zeros"), keys, values]
 
 
-@spells(ops.Rope)
+@exports(ops.Rope)
 def rope(w: Writer, op: ops.Rope, node: Node, x: str, cos: str, sin: str) -> str:
     *leading, features = node.result.shape
     width, start = node.operands[1].shape[-1], op.offset

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from npucc.export.operators.spelling import spells
+from npucc.export.operators.registry import exports
 from npucc.export.writer import Writer
 from npucc_ir import ops
 from npucc_ir.graph import Node
@@ -21,7 +21,7 @@ _PLAIN: dict[type[ops.Op], str] = {
 _RELATIONS = {"lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
 
 
-@spells(*_PLAIN)
+@exports(*_PLAIN)
 def plain(w: Writer, op: ops.Op, node: Node, *operands: str) -> str:
     return w(_PLAIN[type(op)], *operands)
 
@@ -38,8 +38,8 @@ def _softplus(w: Writer, x: str, dtype: DType) -> str:
     return w("Add", w("Max", x, w.constant(0, dtype)), tail)
 
 
-@spells(ops.Rsqrt, ops.Silu, ops.Hardsigmoid, ops.LogSigmoid, ops.Gelu, ops.LeakyRelu, ops.Elu)
-@spells(ops.Softplus, ops.Clip, ops.Pow, ops.Cast)
+@exports(ops.Rsqrt, ops.Silu, ops.Hardsigmoid, ops.LogSigmoid, ops.Gelu, ops.LeakyRelu, ops.Elu)
+@exports(ops.Softplus, ops.Clip, ops.Pow, ops.Cast)
 def unary(w: Writer, op: ops.Op, node: Node, x: str) -> str:
     dtype = node.operands[0].dtype
 
@@ -74,12 +74,12 @@ def unary(w: Writer, op: ops.Op, node: Node, x: str) -> str:
     return x if w.dtype(dtype) is w.dtype(node.result.dtype) else w.cast(x, node.result.dtype)
 
 
-@spells(ops.Glu)
+@exports(ops.Glu)
 def glu(w: Writer, op: ops.Glu, node: Node, gate: str, value: str) -> str:
     return w("Mul", _activated(w, op.activation, gate), value)
 
 
-@spells(ops.Compare)
+@exports(ops.Compare)
 def compare(w: Writer, op: ops.Compare, node: Node, *operands: str) -> str:
     if op.relation not in _RELATIONS:
         equal = w("Equal", *operands)
@@ -89,21 +89,21 @@ def compare(w: Writer, op: ops.Compare, node: Node, *operands: str) -> str:
     return w(_RELATIONS[op.relation], *operands)
 
 
-@spells(ops.Where)
+@exports(ops.Where)
 def where(w: Writer, op: ops.Op, node: Node, condition: str, a: str, b: str) -> str:
     if node.result.dtype is DType.BOOL:  # ONNX Runtime has no kernel for that
         return w("Or", w("And", condition, a), w("And", w("Not", condition), b))
     return w("Where", condition, a, b)
 
 
-@spells(ops.ReduceSum, ops.ReduceMean, ops.ReduceMax, ops.ReduceMin, ops.ReduceProd, ops.ReduceL2)
+@exports(ops.ReduceSum, ops.ReduceMean, ops.ReduceMax, ops.ReduceMin, ops.ReduceProd, ops.ReduceL2)
 def reduce(w: Writer, op: ops.Reduce, node: Node, x: str) -> str:
     if node.result.dtype is DType.BOOL:
         return w.cast(w.reduce(type(op).__name__, w.cast(x, DType.I32), *op.axes), DType.BOOL)
     return w.reduce(type(op).__name__, x, *op.axes)
 
 
-@spells(ops.Softmax, ops.LogSoftmax)
+@exports(ops.Softmax, ops.LogSoftmax)
 def softmax(w: Writer, op: ops.Softmax | ops.LogSoftmax, node: Node, x: str) -> str:
     return w(type(op).__name__, x, axis=op.axis)
 
@@ -120,18 +120,18 @@ def _affine(w: Writer, node: Node, axis: int, given: tuple[str, ...]) -> list[st
     return _parameters(w, node, given) + absent
 
 
-@spells(ops.LayerNorm)
+@exports(ops.LayerNorm)
 def layer_norm(w: Writer, op: ops.LayerNorm, node: Node, x: str, *given: str) -> str:
     return w("LayerNormalization", x, *_affine(w, node, -1, given), epsilon=float(op.eps))
 
 
-@spells(ops.GroupNorm)
+@exports(ops.GroupNorm)
 def group_norm(w: Writer, op: ops.GroupNorm, node: Node, x: str, *given: str) -> str:
     parameters = _affine(w, node, 1, given)
     return w("GroupNormalization", x, *parameters, num_groups=op.groups, epsilon=float(op.eps))
 
 
-@spells(ops.RmsNorm)
+@exports(ops.RmsNorm)
 def rms_norm(w: Writer, op: ops.RmsNorm, node: Node, x: str, *given: str) -> str:
     dtype = node.result.dtype
     mean_square = w.reduce("ReduceMean", w("Pow", x, w.constant(2, dtype)), -1)
@@ -139,13 +139,13 @@ def rms_norm(w: Writer, op: ops.RmsNorm, node: Node, x: str, *given: str) -> str
     return w("Mul", normed, *_parameters(w, node, given)) if given else normed
 
 
-@spells(ops.BatchNorm)
+@exports(ops.BatchNorm)
 def batch_norm(w: Writer, op: ops.BatchNorm, node: Node, x: str, *given: str) -> str:
     per_channel = (-1, *[1] * (node.result.rank - 2))
     scale, shift = (w.reshape(each, per_channel) for each in _parameters(w, node, given))
     return w("Add", w("Mul", x, scale), shift)
 
 
-@spells(ops.Topk)
+@exports(ops.Topk)
 def topk(w: Writer, op: ops.Topk, node: Node, x: str) -> list[str]:
     return w.several("TopK", [x, w.ints([op.k])], 2, axis=op.axis, largest=int(op.largest))

@@ -7,9 +7,9 @@ import math
 import numpy as np
 import torch
 
-from npucc.export.operators.spelling import spells
+from npucc.export.operators.registry import exports
 from npucc.export.writer import Writer
-from npucc.runtime.kernels import run_kernel
+from npucc.interp.kernels import run_kernel
 from npucc_ir import ops
 from npucc_ir.graph import Node
 from npucc_ir.types import DType
@@ -17,7 +17,7 @@ from npucc_ir.types import DType
 _ONNX_GATES = {ops.Rnn: (0,), ops.Gru: (1, 0, 2), ops.Lstm: (0, 3, 1, 2)}
 
 
-@spells(ops.Linear)
+@exports(ops.Linear)
 def linear(w: Writer, op: ops.Linear, node: Node, x: str, *parameters: str) -> str:
     shape = node.operands[0].shape
     if len(shape) == 2:
@@ -32,7 +32,7 @@ def linear_as_matmul(w: Writer, op: ops.Op, node: Node, x: str, weight: str, *bi
     return w("Add", product, *bias) if bias else product
 
 
-@spells(ops.Conv, ops.ConvTranspose)
+@exports(ops.Conv, ops.ConvTranspose)
 def conv(w: Writer, op: ops.Convolution, node: Node, x: str, weight: str, *bias: str) -> str:
     outputs, inputs, *kernel = node.operands[1].shape
     window = {"strides": op.stride, "pads": op.padding * 2, "dilations": op.dilation}
@@ -45,7 +45,7 @@ def conv(w: Writer, op: ops.Convolution, node: Node, x: str, weight: str, *bias:
     return w("ConvTranspose", x, weight, *bias, output_padding=op.output_padding, **shared)
 
 
-@spells(ops.MaxPool, ops.AvgPool)
+@exports(ops.MaxPool, ops.AvgPool)
 def pool(w: Writer, op: ops.Pool, node: Node, x: str) -> str:
     """Padding at the end stands for `ceil_mode`, on whose last window runtimes disagree."""
     axes = zip(node.result.shape[2:], op.stride, op.kernel, op.dilation, strict=True)
@@ -66,7 +66,7 @@ def pool(w: Writer, op: ops.Pool, node: Node, x: str) -> str:
     return w("AveragePool", x, pads=before + after, count_include_pad=op.count_padding, **window)
 
 
-@spells(ops.AdaptiveAvgPool)
+@exports(ops.AdaptiveAvgPool)
 def adaptive_pool(w: Writer, op: ops.AdaptiveAvgPool, node: Node, x: str) -> str:
     pairs = list(zip(node.operands[0].shape[2:], op.size, strict=True))
     if set(op.size) == {1}:
@@ -97,7 +97,7 @@ def _axis_by_axis(w: Writer, node: Node, x: str) -> str:
     return x
 
 
-@spells(ops.Resize)
+@exports(ops.Resize)
 def resize(w: Writer, op: ops.Resize, node: Node, x: str) -> str:
     axes = list(zip(node.operands[0].shape[2:], op.size, op.scales, strict=True))
     is_exact = all(scale is None or old * scale == new for old, new, scale in axes)
@@ -111,13 +111,13 @@ def resize(w: Writer, op: ops.Resize, node: Node, x: str) -> str:
     return w("Resize", x, "", "", sizes, coordinate_transformation_mode=convention, **how)
 
 
-@spells(ops.GridSample)
+@exports(ops.GridSample)
 def grid_sample(w: Writer, op: ops.GridSample, node: Node, x: str, grid: str) -> str:
     mode, corners = op.mode.removeprefix("bi"), int(op.align_corners)
     return w("GridSample", x, grid, mode=mode, padding_mode=op.padding, align_corners=corners)
 
 
-@spells(*_ONNX_GATES)
+@exports(*_ONNX_GATES)
 def recurrent(w: Writer, op: ops.Recurrent, node: Node, x: str, *operands: str) -> list[str]:
     hidden = node.result.shape[2]
     rows = np.arange(op.gates * hidden).reshape(-1, hidden)[list(_ONNX_GATES[type(op)])]
@@ -146,14 +146,14 @@ def _count_true(w: Writer, matrix: str, dtype: DType) -> str:
     return w("ReduceSum", w.cast(matrix, dtype), w.ints([1]), keepdims=0)
 
 
-@spells(ops.MoeDispatch)
+@exports(ops.MoeDispatch)
 def moe_dispatch(w: Writer, op: ops.MoeDispatch, node: Node, ids: str) -> list[str]:
     is_up_to = w("LessOrEqual", ids, w.ints(np.arange(op.experts)[:, None]))
     is_counted = w("And", is_up_to, w("GreaterOrEqual", ids, w.ints(0)))
     return [*_sorted(w, ids, node.result.shape[0]), _count_true(w, is_counted, DType.I32)]
 
 
-@spells(ops.MoeLinear)
+@exports(ops.MoeLinear)
 def moe_linear(w: Writer, op: ops.Op, node: Node, x: str, weights: str, ends: str) -> str:
     (rows, features), (experts, outputs, _) = (value.shape for value in node.operands[:2])
     is_past = w("LessOrEqual", w.cast(ends, DType.I64), w.ints(np.arange(rows)[:, None]))
@@ -164,7 +164,7 @@ def moe_linear(w: Writer, op: ops.Op, node: Node, x: str, weights: str, ends: st
     return w("Where", has_expert, product, w.constant(0, node.result.dtype))
 
 
-@spells(ops.MoeCombine)
+@exports(ops.MoeCombine)
 def moe_combine(w: Writer, op: ops.Op, node: Node, rows: str, order: str, weights: str) -> str:
     routed = node.operands[2].shape
     back = w.reshape(_sorted(w, order, math.prod(routed))[1], routed)

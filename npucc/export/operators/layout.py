@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 
-from npucc.export.operators.spelling import spells
+from npucc.export.operators.registry import exports
 from npucc.export.writer import Writer
 from npucc_ir import ops
 from npucc_ir.graph import Node
 from npucc_ir.types import DType, Shape, broadcast
 
 
-@spells(ops.Reshape, ops.Transpose, ops.Expand, ops.Slice, ops.Pad)
+@exports(ops.Reshape, ops.Transpose, ops.Expand, ops.Slice, ops.Pad)
 def rearranged(w: Writer, op: ops.Op, node: Node, x: str) -> str:
     match op:
         case ops.Transpose(order):
@@ -25,7 +25,7 @@ def rearranged(w: Writer, op: ops.Op, node: Node, x: str) -> str:
     return w.reshape(x, node.result.shape)
 
 
-@spells(ops.Concat)
+@exports(ops.Concat)
 def concat(w: Writer, op: ops.Concat, node: Node, *parts: str) -> str:
     return w("Concat", *parts, axis=op.axis)
 
@@ -36,13 +36,13 @@ def _indices(w: Writer, node: Node, names: tuple[str, ...]) -> list[str]:
     return [name if value.dtype is DType.I64 else w.cast(name, DType.I64) for name, value in pairs]
 
 
-@spells(ops.Gather, ops.Embedding, ops.GatherElements)
+@exports(ops.Gather, ops.Embedding, ops.GatherElements)
 def gather(w: Writer, op: ops.Op, node: Node, x: str, index: str) -> str:
     name = "GatherElements" if isinstance(op, ops.GatherElements) else "Gather"
     return w(name, x, *_indices(w, node, (index,)), axis=getattr(op, "axis", 0))
 
 
-@spells(ops.GatherNd)
+@exports(ops.GatherNd)
 def gather_nd(w: Writer, op: ops.GatherNd, node: Node, x: str, *indices: str) -> str:
     shape, end = node.operands[0].shape, op.axis + len(indices)
     flat = w.ints(0)
@@ -56,7 +56,7 @@ def _expanded(w: Writer, x: str, shape: Shape) -> str:
     return w("Expand", x, w.ints(shape))
 
 
-@spells(ops.ScatterNd)
+@exports(ops.ScatterNd)
 def scatter_nd(w: Writer, op: ops.Op, node: Node, x: str, values: str, *indices: str) -> str:
     shape = broadcast(*(value.shape for value in node.operands[2:])) or ()
     columns = [w.reshape(_expanded(w, i, shape), (*shape, 1)) for i in _indices(w, node, indices)]
@@ -64,7 +64,7 @@ def scatter_nd(w: Writer, op: ops.Op, node: Node, x: str, values: str, *indices:
     return w("ScatterND", x, w("Concat", *columns, axis=-1), values)
 
 
-@spells(ops.MaskedScatter)
+@exports(ops.MaskedScatter)
 def masked_scatter(w: Writer, op: ops.Op, node: Node, x: str, mask: str, source: str) -> str:
     shape = node.result.shape
     chosen = w.cast(w.reshape(_expanded(w, mask, shape), [-1]), DType.I64)

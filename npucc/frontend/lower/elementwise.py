@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from npucc.frontend.lower.registry import Lowerer, Operand, Unsupported, axis_of, lowers
-from npucc.runtime.torch_types import TORCH_DTYPES, ir_dtype
+from npucc.interp.torch_types import TORCH_DTYPES, ir_dtype
 from npucc_ir import ops
 from npucc_ir.builder import literal
 from npucc_ir.graph import Value

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
-from npucc.runtime.kernels.host import operator_name
+from npucc.interp.kernels.host import operator_name
 from npucc_ir.builder import Builder, literal
 from npucc_ir.diagnostics import Code, NpuccError, error, location
 from npucc_ir.graph import Graph, Value

@@ -13,13 +13,13 @@ from typing import Any
 import onnx_ir as ir
 from torch import Tensor
 
-from npucc.frontend.interpreted import DeclaredInput, Interpreted, missing_operators
+from npucc.frontend.file_model import DeclaredInput, FileModel, missing_operators
 from npucc.frontend.onnx import schemas
 from npucc.frontend.onnx.operators import OPERATORS
 from npucc.frontend.onnx.operators.registry import SMALL, Operator, Refused, Subgraph, is_known
 from npucc.frontend.onnx.tensors import DTYPES, to_torch
-from npucc.frontend.reads import outside_capture
-from npucc.runtime.structure import Record
+from npucc.frontend.value_guards import outside_capture
+from npucc.interp.pytree import Record
 from npucc_ir.diagnostics import Code, NpuccError, Place, describe, error, location
 from npucc_ir.limits import MAX_NESTING, MAX_NODES, require_sane_shape, require_within
 
@@ -35,7 +35,7 @@ class _Scope:
     depth: int = 0
 
 
-class OnnxModel(Interpreted):
+class OnnxModel(FileModel):
     """Returns the graph's outputs in a mapping, which also takes their positions."""
 
     def __init__(self, model: ir.Model, path: Path, declared: Sequence[DeclaredInput]) -> None:

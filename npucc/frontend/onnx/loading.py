@@ -12,12 +12,12 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from npucc.frontend.interpreted import DeclaredInput, missing_operators
+from npucc.frontend.file_model import DeclaredInput, missing_operators
 from npucc.frontend.onnx import schemas
 from npucc.frontend.onnx.interpreter import HELP, OnnxModel
 from npucc.frontend.onnx.operators import OPERATORS
 from npucc.frontend.onnx.operators.registry import SMALL, Refused
-from npucc.frontend.onnx.requantizing import drop_rounding
+from npucc.frontend.onnx.strip_qdq import drop_rounding
 from npucc.frontend.onnx.tensors import DTYPES, PACKED, to_torch
 from npucc_ir.diagnostics import Code, NpuccError, Place, describe, error
 from npucc_ir.limits import MAX_NODES, require_within

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from npucc.frontend.onnx.operators.registry import Refused, axis_in, defines, dtype_of, padded
-from npucc.runtime.torch_types import widened
+from npucc.interp.torch_types import widened
 
 
 @defines("MatMul")

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from npucc.core.numerics import MASK_SENTINEL
 from npucc.frontend.onnx.operators.registry import (
     SMALL,
     Ints,
@@ -23,7 +24,7 @@ from npucc.frontend.onnx.operators.registry import (
     one_of,
     padded,
 )
-from npucc.frontend.reads import outside_capture
+from npucc.frontend.value_guards import outside_capture
 from npucc_ir.limits import require_sane_shape
 
 
@@ -49,7 +50,9 @@ def constant_of_shape(shape: Tensor, *, value: Tensor | None = None) -> Tensor:
     require_sane_shape(sizes, "a ConstantOfShape")
     fill = constant(0, torch.float32) if value is None else value
     # Zeros, ones and masks stay a recipe. Any other large block of floats stands for a weight.
-    is_weight = fill.is_floating_point() and number(fill) not in (0, 1) and number(fill) > -9e3
+    is_weight = (
+        fill.is_floating_point() and number(fill) not in (0, 1) and number(fill) > MASK_SENTINEL
+    )
     if is_weight or math.prod(sizes) <= SMALL:
         with outside_capture():
             return fill.reshape(()).expand(sizes)

@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 
 from npucc.frontend.onnx.tensors import DTYPES
-from npucc.frontend.reads import outside_capture
-from npucc.frontend.stand_in import StandIn
+from npucc.frontend.proxy_tensor import ProxyTensor
+from npucc.frontend.value_guards import outside_capture
 
 F = TypeVar("F", bound=Callable[..., Any])
 V = TypeVar("V")
@@ -79,12 +79,12 @@ def defines(names: str, *, recorded: bool = False, unsigned: bool = False) -> Ca
 
 def is_known(given: Any) -> bool:
     """Whether it is a tensor whose value can be read without a guard."""
-    return isinstance(given, Tensor) and not isinstance(given, StandIn)
+    return isinstance(given, Tensor) and not isinstance(given, ProxyTensor)
 
 
 def numbers(given: Tensor | Sequence[Any] | float | None) -> list[Any]:
     """Reading a value that depends on the model's inputs guards it."""
-    if isinstance(given, StandIn):
+    if isinstance(given, ProxyTensor):
         return list(given.reshape(-1).tolist())
     if isinstance(given, Tensor):
         with outside_capture():

@@ -1,0 +1,33 @@
+"""Keeps Python's cycle collector out of passes over large graphs."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def gc_paused() -> Iterator[None]:
+    """A pass makes many objects that all live on. Scanning them again and again frees nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@contextmanager
+def long_lived() -> Iterator[None]:
+    """For importing libraries and loading a model, which make millions of objects that stay.
+
+    They skip the young generations. If the application freezes objects, they are frozen too.
+    """
+    is_freezing = gc.get_freeze_count() > 0
+    with gc_paused():
+        yield
+        gc.freeze()
+        if not is_freezing:
+            gc.unfreeze()

@@ -1,0 +1,20 @@
+"""What a coloring rested on beside its graph and target, so that it can be solved again."""
+
+from __future__ import annotations
+
+from pydantic import BaseModel
+
+from npucc.options.compile import Options
+
+
+class ColoringInputs(BaseModel):
+    """Nodes are numbered in order, and so are values: the inputs, then each node's results."""
+
+    options: Options  # with every switch decided, and only the selectors that match here
+    activation_bits: dict[int, int]  # by value, where they are not the scheme's
+    weight_bits: dict[int, int]  # by node, likewise
+    ignored: dict[int, str]  # by node: why it is kept in float
+    state: list[int]  # values
+    taken_bytes: list[int] | None  # on each chip, by other entry points
+    given: dict[int, int]  # by node: the device that the decode step decided
+    without_host_kernel: list[str]

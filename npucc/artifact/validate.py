@@ -1,0 +1,180 @@
+"""Checks that a graph and its manifest fit together. Checksums can't: an editor may renew them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from npucc.artifact.manifest import (
+    Encoding,
+    Manifest,
+    Stored,
+    StoredWeight,
+    npu_constant_key,
+    operand_role,
+    table_key,
+)
+from npucc.artifact.signature import Signature
+from npucc.core.devices import HOST_NAME
+from npucc_ir.graph import Graph, Node, Value
+from npucc_ir.limits import MAX_ELEMENTS, MAX_NESTING
+from npucc_ir.tensors import Derived, State
+from npucc_ir.types import DType, TensorType
+
+Faults = Iterator[str]
+
+
+def first_fault(graph: Graph, manifest: Manifest) -> str | None:
+    """Each check may rely on those before it."""
+    checks = (_schedule, _memory, _constants, _signature)
+    return next((fault for check in checks for fault in check(graph, manifest)), None)
+
+
+def _schedule(graph: Graph, manifest: Manifest) -> Faults:
+    nodes = {node.name: node for node in graph.nodes}
+    listed = sorted(name for segment in manifest.segments for name in segment.nodes)
+    if listed != sorted(node.name for node in graph.nodes) or len(nodes) != len(listed):
+        yield "its schedule doesn't run each node once"
+    present = {(HOST_NAME, value.name) for value in graph.inputs}
+    for segment in manifest.segments:
+        device = segment.device
+        reads = [(HOST_NAME, name) for name in segment.uploads]
+        if not present.issuperset(reads):
+            yield f"its schedule sends {device} a value that the host doesn't have"
+        present.update((device, name) for name in segment.uploads)
+        for node in map(nodes.__getitem__, segment.nodes):
+            if not all(v.is_constant or (device, v.name) in present for v in node.operands):
+                yield f"its schedule runs {node.name} before its operands reach {device}"
+            present.update((device, value.name) for value in node.results)
+        if not present.issuperset((device, name) for name in segment.downloads):
+            yield f"its schedule fetches a value that {device} doesn't have"
+        present.update((HOST_NAME, name) for name in segment.downloads)
+    if not all(value.is_constant or (HOST_NAME, value.name) in present for value in graph.outputs):
+        yield "its schedule leaves an output off the host"
+
+
+def _memory(graph: Graph, manifest: Manifest) -> Faults:
+    nodes = {node.name: node for node in graph.nodes}
+    values = {v.name: v for v in (*graph.inputs, *(r for n in graph.nodes for r in n.results))}
+    if HOST_NAME in manifest.arenas or not all(
+        0 <= arena.nbytes <= 8 * MAX_ELEMENTS for arena in manifest.arenas.values()
+    ):
+        yield "its memory plan is invalid"
+    for segment in (each for each in manifest.segments if each.device != HOST_NAME):
+        if (arena := manifest.arenas.get(segment.device)) is None:
+            yield f"it plans no memory for {segment.device}"
+            return
+        results = (value for name in segment.nodes for value in nodes[name].results)
+        for value in (*map(values.__getitem__, segment.uploads), *results):
+            width, encoding = value.dtype.bits // 8, manifest.encodings.get(value.name)
+            if manifest.options.quant != "none" and value.dtype.is_float:
+                if encoding is None or not _is_sound(encoding):
+                    yield f"{value.name} has no valid encoding"
+                    return
+                width = encoding.bits // 8
+            offset, room = arena.slots.get(value.name, (-1, 0))
+            is_inside = 0 <= offset <= arena.nbytes - room and offset % width == 0
+            if not is_inside or room < width * value.type.elements:
+                yield f"{value.name} has no valid place in {segment.device}'s memory"
+
+
+def _is_sound(encoding: Encoding) -> bool:
+    is_wide = encoding.bits in (8, 16, 32) and abs(encoding.zero_point) <= 1 << encoding.bits
+    return is_wide and 0 < encoding.scale < math.inf
+
+
+def _type(stored: Stored) -> TensorType:
+    return TensorType(stored.dtype, stored.shape)
+
+
+def _constants(graph: Graph, manifest: Manifest) -> Faults:
+    def is_plain(value: Value) -> bool:
+        if value.literal is not None or isinstance(value.data, State):
+            return True
+        stored = manifest.constants.get(value.name)
+        return stored is not None and _type(stored) == value.type
+
+    def is_held(node: Node, index: int, is_in_integers: bool) -> bool:
+        value = node.operands[index]
+        if index == 0 and node.name in tables:
+            return _fits(manifest.weights.get(table_key(node)), value)
+        if not is_in_integers or isinstance(value.data, State) or not operand_role(node, index):
+            return is_plain(value)
+        if index in node.op.weight_axes:
+            return _fits(manifest.weights.get(npu_constant_key(node, index)), value)
+        held = manifest.npu_constants.get(npu_constant_key(node, index))
+        return held is not None and held.codes.shape == value.shape and _is_sound(held.encoding)
+
+    nodes, tables = {node.name: node for node in graph.nodes}, set(manifest.integer_tables)
+    for segment in manifest.segments:
+        is_in_integers = segment.device != HOST_NAME and manifest.options.quant != "none"
+        for node in map(nodes.__getitem__, segment.nodes):
+            for index, value in enumerate(node.operands):
+                if value.is_constant and not is_held(node, index, is_in_integers):
+                    yield f"the constant {value.name} of {node.name} is missing or doesn't fit"
+    for value in graph.constants():
+        if isinstance(value.data, Derived) or (value.output_slots and not is_plain(value)):
+            yield f"the constant {value.name} is not stored"
+
+
+def _fits(weight: StoredWeight | None, value: Value) -> bool:
+    if weight is None or weight.bits not in (4, 8) or len(weight.scales.shape) != 1:
+        return False
+    (rows,), width = weight.scales.shape, -(-weight.columns * weight.bits // 8)
+    is_whole = _type(weight.codes) == TensorType(DType.I8, (rows, width))
+    is_grouped = weight.steps is None or weight.group_size > 0 or weight.groups is not None
+    return is_whole and is_grouped and rows * weight.columns == value.type.elements
+
+
+def _signature(graph: Graph, manifest: Manifest) -> Faults:
+    yield from signature_faults(graph, manifest.signature)
+    state = graph.inputs[len(graph.inputs) - len(manifest.signature.state) :]
+    if list(map(_type, manifest.initial_state)) != [value.type for value in state]:
+        yield "its initial state doesn't fit its graph"
+
+
+def signature_faults(graph: Graph, signature: Signature) -> Faults:
+    inputs, outputs = range(len(graph.inputs)), range(len(graph.outputs))
+    given = len(inputs) - len(signature.state)
+    taken = [number for each in signature.arguments.values() for number in _tensors(each)]
+    made = [
+        n for s in (signature.result, *signature.updated_arguments.values()) for n in _tensors(s)
+    ]
+    if sorted(taken) != list(range(given)) or not all(number in outputs for number in made):
+        yield "its signature doesn't fit its graph"
+    for write in (*signature.written_inputs, *signature.state):
+        is_inside = write.input in inputs and write.output in outputs
+        if not is_inside or graph.inputs[write.input].type != graph.outputs[write.output].type:
+            yield "it writes to an input that doesn't fit"
+
+
+def _tensors(structure: Any, depth: int = 0) -> Iterator[int]:
+    """The numbers of a structure's tensors, and -1 for any part that is malformed."""
+    parts: list[Any] = []
+    match structure if depth <= MAX_NESTING else None:
+        case {"tensor": int(number), **rest} if not rest:
+            yield number
+        case {"items": list(parts), "as": "list" | "tuple"}:
+            pass
+        case {"items": list(parts), "as": "namedtuple", "names": list(names)}:
+            yield from [-1] * (len(names) != len(parts))
+        case {"fields": list(pairs), "as": str()} if all(map(_is_field, pairs)):
+            parts = [part for _, part in pairs]
+        case {"array": list(parts), "of": str(), "shape": list()}:
+            pass
+        case {"float": "inf" | "-inf" | "nan"} | {"value": _} | {"device": _}:
+            pass
+        case {"dtype": str()} | {"class": str()} | {"other": str()}:
+            pass
+        case _:
+            yield -1
+    for part in parts:
+        yield from _tensors(part, depth + 1)
+
+
+def _is_field(pair: Any) -> bool:
+    match pair:
+        case [dict(key), _] if len(key) == 1 and not key.keys() & {"tensor", "items", "fields"}:
+            return not isinstance(key.get("value"), list | dict) and -1 not in _tensors(key)
+    return False

@@ -1,0 +1,103 @@
+"""States a graph's placement as a plain problem, priced and sized by its precision plan."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from functools import cache
+from typing import NamedTuple
+
+from npucc.artifact.manifest import keeps_encoding, operand_role
+from npucc.color.precision import PrecisionPlan
+from npucc.color.problem import Flow, Problem, Task
+from npucc.core.numerics import BIAS_BITS, TABLE_BITS
+from npucc_ir.graph import Node, Value
+from npucc_targets.cost import CostModel, Precision, device_bytes
+
+ALIGNMENT = 64  # of every slot, so that any element type and vector load suits it
+_SCALE_BYTES = 4
+_GROUP_BITS, _GROUP_SIZE = 12, 32  # a step and a zero for each group of 4-bit weights, by default
+
+
+class _Held(NamedTuple):
+    """A constant operand as a chip holds it."""
+
+    operand: int
+    role: str | None
+    nbytes: int
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def build_problem(
+    representatives: Mapping[Node, Node],
+    values: Sequence[Value],
+    devices: Sequence[tuple[int, ...]],
+    costs: CostModel,
+    precisions: PrecisionPlan,
+    state: Collection[Value],
+) -> Problem:
+    """Task i is the ith node and flow i is `values[i]`. It has no pins, ties or limits yet."""
+
+    @cache
+    def priced(node: Node, precision: Precision) -> tuple[int, int, list[_Held]]:
+        constants = (index for index, operand in enumerate(node.operands) if operand.is_constant)
+        held = [held_as(node, index, precision.weight_bits) for index in constants]
+        return costs.host_ns(node), costs.npu_ns(node, precision), held
+
+    weights: dict[tuple[Value, str | None, int], int] = {}  # one for each form of a constant
+    tasks = []
+    for (node, representative), legal in zip(representatives.items(), devices, strict=True):
+        host_ns, npu_ns, held = priced(representative, precisions.of(node))
+        used = {
+            weights.setdefault((node.operands[i], role, n), len(weights)) for i, role, n in held
+        }
+        tasks.append(Task(host_ns, npu_ns, legal, tuple(sorted(used))))
+    flows = _flows(representatives, values, costs, precisions, state)
+    return Problem(tasks, flows, costs.launch_ns, weights=[nbytes for _, _, nbytes in weights])
+
+
+def _flows(
+    representatives: Mapping[Node, Node],
+    values: Sequence[Value],
+    costs: CostModel,
+    precisions: PrecisionPlan,
+    state: Collection[Value],
+) -> list[Flow]:
+    position = {node: index for index, node in enumerate(representatives)}
+    moves = {
+        node for node in set(representatives.values()) if node.operands and keeps_encoding(node)
+    }
+    slot_bits: dict[Value, int] = {}
+    known: dict[Hashable, tuple[int, int, str]] = {}
+    flows = []
+    for value in values:
+        node, dtype = value.producer, value.type.dtype
+        slot_bits[value] = bits = precisions.bits(value)
+        if node and representatives[node] in moves:  # it hands on its operand's codes, however wide
+            slot_bits[value] = max(bits, slot_bits.get(node.operands[0], TABLE_BITS))
+        if (key := (dtype, value.type.shape, bits, slot_bits[value])) not in known:
+            nbytes = aligned(device_bytes(value, slot_bits[value]))
+            npu_type = f"i{bits}" if dtype.is_float else dtype
+            known[key] = costs.transfer_ns(value, bits), nbytes, npu_type
+        transfer_ns, nbytes, npu_type = known[key]
+        ends = position[node] if node else None, tuple(sorted([position[n] for n in value.users]))
+        is_output = bool(value.output_slots)
+        flows.append(Flow(*ends, is_output, transfer_ns, nbytes, value in state, dtype, npu_type))
+    return flows
+
+
+def held_as(node: Node, index: int, weight_bits: int) -> _Held:
+    value, role = node.operands[index], operand_role(node, index)
+    if role is None:
+        nbytes = value.type.nbytes
+    elif index in node.op.weight_axes:
+        channels = value.shape[: node.op.weight_axes[index] + 1]
+        nbytes = device_bytes(value, weight_bits)
+        if weight_bits == 4:
+            nbytes += -(-value.type.elements * _GROUP_BITS // (8 * _GROUP_SIZE))
+        nbytes += _SCALE_BYTES * value.type.with_shape(channels).elements
+    else:
+        nbytes = device_bytes(value, BIAS_BITS if role == "bias" else TABLE_BITS)
+    return _Held(index, role, aligned(nbytes))

@@ -1,0 +1,18 @@
+"""Layers repeat, so most nodes are like an earlier one and need not be judged or priced again."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+from npucc_ir.graph import Node
+
+
+def representatives(nodes: Sequence[Node]) -> dict[Node, Node]:
+    """For each node, the first with its op, its operands' types and the same of them constant."""
+    first: dict[Hashable, Node] = {}
+    return {
+        node: first.setdefault(
+            (node.op, *[(v.type.dtype, v.type.shape, v.data is None) for v in node.operands]), node
+        )
+        for node in nodes
+    }

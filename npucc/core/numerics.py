@@ -1,0 +1,12 @@
+"""Numeric conventions that several stages must agree on."""
+
+from __future__ import annotations
+
+# A value this large stands for infinity: adding it leaves nothing of a score.
+SENTINEL = 1e30
+# On its way to a softmax a value is a sentinel much sooner: older models mask with -10000.
+MASK_SENTINEL = -9e3
+
+# The widths at which the NPU holds the constants that are not weights.
+BIAS_BITS = 32
+TABLE_BITS = 16

@@ -1,0 +1,145 @@
+"""Names the first node that goes wrong, and tries remedies until the outputs are right."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from shlex import quote
+
+from npucc.debug.verify.outputs import OutputChecker, float_tolerance
+from npucc.debug.verify.reference import Reference
+from npucc.debug.verify.replay import Remedy, Replay, Run
+from npucc.debug.verify.results import Fault, OutputCheck
+from npucc.interp.torch_types import TORCH_DTYPES
+from npucc_ir.graph import Node, ancestors
+
+_MOST_REMEDIES = 8
+_SUSPECT = 0.5  # of the most error that any node adds
+_HELPED = 0.7  # of the outputs' error: remedies that leave more are not worth proposing
+_SATURATED = 0.7  # of a node's added error
+
+
+def _misfolded(reference: Reference) -> Node | None:
+    """Rounding in a narrow type anywhere in the model reaches all that comes after it."""
+    results = [value for node in reference.captured.graph.nodes for value in node.results]
+    allowed = max((float_tolerance(TORCH_DTYPES[value.dtype]) for value in results), default=0)
+    wrong = {name for name, error in reference.fold_errors.items() if error > allowed}
+    if wrong.isdisjoint(value.name for value in reference.graph.outputs):
+        return None
+    return next(n for n in reference.graph.nodes if any(v.name in wrong for v in n.results))
+
+
+def fold_fault(reference: Reference, without: Callable[[str], Reference]) -> Fault | None:
+    """`without` folds and runs the graph again with a rule turned off."""
+    if (node := _misfolded(reference)) is None:
+        return None
+    error = max(reference.fold_errors.get(value.name, 0) for value in node.results)
+    text = f"in float, the folded graph is already off by {error:.3g} here"
+    near = [node, *(value.producer for value in node.operands if value.producer)]
+    rules = dict.fromkeys(rule for each in near for rule in each.origin.folds(with_dropped=True))
+    trials = ((rule, without(rule)) for rule in (*rules, "constant-folding"))
+    rule, mended = next(((r, each) for r, each in trials if not _misfolded(each)), ("", None))
+    return Fault(
+        node=node.name,
+        module=node.origin.site.module,
+        cause="folding",
+        text=text,
+        flags=[f"--disable-fold {rule}"] if mended else [],
+        error_with_flags=max(mended.fold_errors.get(v.name, 0) for v in mended.graph.outputs)
+        if mended
+        else None,
+        is_mended=mended is not None,
+    )
+
+
+class Localizer:
+    """Outputs are held against the float graph here, so that only quantization is on trial."""
+
+    def __init__(self, replay: Replay, reference: Reference, checker: OutputChecker) -> None:
+        self._replay, self._reference, self._checker = replay, reference, checker
+        self._slots = reference.slots()
+
+    def fault(self, run: Run) -> Fault | None:
+        if (node := self._suspect(run)) is None:
+            return None
+        replay, added = self._replay, run.added[node]
+        fault = Fault(
+            node=node.name,
+            module=node.origin.site.module,
+            cause="weights",
+            text="its constants in the artifact are not the model's",
+            flags=[],
+            error_with_flags=None,
+            is_mended=False,
+        )
+        if (
+            node not in replay.in_integers and not self._checker.is_quantized
+        ) or replay.has_other_weights(node):
+            return fault
+        clipped, value = replay.saturation(node)
+        if value and clipped >= _SATURATED * added and not replay.widening(node):
+            text = f"these inputs take {value.name} beyond the range that it was calibrated for"
+            return fault.model_copy(update={"cause": "calibration", "text": text})
+
+        remedies, mended = self._remedies(run)
+        if not self._passes(mended) and self._worst(mended) > _HELPED * self._worst(run):
+            remedies = {}  # the error is spread over many nodes
+        node = min(remedies, key=replay.graph.nodes.index, default=node)
+        worst = max((run.agreements[v] for v in node.results), key=lambda a: a.weighted_error)
+        return Fault(
+            node=node.name,
+            module=node.origin.site.module,
+            cause="quantization",
+            text=f"it adds an error of {run.added[node]:.3g}; channel {worst.worst_channel}"
+            f" is off by {worst.worst_channel_error:.3g}",
+            flags=[_flag(each, how) for each, how in remedies.items()],
+            error_with_flags=self._worst(mended) if remedies else None,
+            is_mended=self._passes(mended),
+        )
+
+    def _remedies(self, run: Run) -> tuple[dict[Node, Remedy], Run]:
+        """More bits first, and float if those don't do. Needless ones are dropped again."""
+        replay = self._replay
+        remedies: dict[Node, Remedy] = {}
+        for _ in range(_MOST_REMEDIES):
+            node = self._suspect(run, remedies)
+            if node not in replay.in_integers or node is None:
+                break
+            remedies[node] = (node not in remedies and replay.widening(node)) or "ignore"
+            run = replay.run(remedies)
+        if not self._passes(run):
+            return remedies, run
+        for node in list(remedies):
+            rest = {other: how for other, how in remedies.items() if other is not node}
+            is_linked = any(replay.leaders_of(node) & replay.leaders_of(other) for other in rest)
+            if rest and not is_linked and self._passes(trial := replay.run(rest)):
+                remedies, run = rest, trial
+        return remedies, run
+
+    def _suspect(self, run: Run, remedies: Mapping[Node, Remedy] | None = None) -> Node | None:
+        """The first that adds much error to a failed output. The host only hands errors on."""
+        graph, replay = self._replay.graph, self._replay
+        failed = [graph.outputs[self._slots[c.name]] for c in self._checks(run) if not c.passed]
+        reaching = {value.producer for value in ancestors(failed)}
+        nodes = [n for n in graph.nodes if n in reaching and (remedies or {}).get(n) != "ignore"]
+        added = {
+            n: run.added[n] for n in nodes if n in replay.in_integers or not replay.in_integers
+        }
+        most = max(added.values(), default=0)
+        return next((node for node in added if added[node] >= _SUSPECT * most > 0), None)
+
+    def _checks(self, run: Run) -> list[OutputCheck]:
+        expected = self._reference.results()
+        actual = {name: run.outputs.get(slot, expected[name]) for name, slot in self._slots.items()}
+        return self._checker.checks(actual, expected)
+
+    def _worst(self, run: Run) -> float:
+        return max(check.error for check in self._checks(run))
+
+    def _passes(self, run: Run) -> bool:
+        return all(check.passed for check in self._checks(run))
+
+
+def _flag(node: Node, how: Remedy) -> str:
+    if how == "ignore":
+        return f"--ignore {quote(node.name)}"
+    return f"--override {quote(f'{node.name}={how}')}"

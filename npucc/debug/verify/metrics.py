@@ -1,0 +1,61 @@
+"""How well one tensor agrees with another."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from npucc.core.numerics import SENTINEL
+from npucc.debug.verify.results import Agreement
+from npucc.quant.output_error import relative_error
+
+_MIN_CHANNEL_ELEMENTS = 8  # a channel with fewer may be small by chance
+_EXACT = Agreement(
+    max_abs_error=0,
+    relative_error=0,
+    weighted_error=0,
+    cosine=1,
+    sqnr_db=math.inf,
+    worst_channel=None,
+    worst_channel_error=0,
+)
+
+
+def agreement(actual: Tensor, expected: Tensor) -> Agreement:
+    a, e = ((torch.view_as_real(t) if t.is_complex() else t).double() for t in (actual, expected))
+    same = (a == e) | (a.isnan() & e.isnan()) | ((a.abs() >= SENTINEL) & (a * e >= SENTINEL**2))
+    if same.all():
+        return _EXACT
+    # Infinities and mask sentinels that agree would swamp or poison every sum.
+    unusual = same & ~(e.abs() < SENTINEL)
+    a, e = a.masked_fill(unusual, 0), e.masked_fill(unusual, 0)
+    is_real = expected.is_floating_point() or expected.is_complex()
+    relative = float((a - e).norm() / e.norm() if is_real else (~same).double().mean())
+    relative = math.inf if math.isnan(relative) else relative
+    is_ordinary = bool(((a - e).abs() < SENTINEL).all())
+    channel, channel_error = _worst_channel(a - e, e) if is_real else (None, relative)
+    return Agreement(
+        max_abs_error=float((a - e).abs().max()),
+        relative_error=relative,
+        weighted_error=relative_error([actual], [expected]) if is_ordinary else math.inf,
+        cosine=float(
+            torch.cosine_similarity((a - a.mean()).flatten(), (e - e.mean()).flatten(), 0)
+        ),
+        sqnr_db=-20 * math.log10(relative) if relative else math.inf,
+        worst_channel=channel,
+        worst_channel_error=channel_error,
+    )
+
+
+def _worst_channel(errors: Tensor, expected: Tensor) -> tuple[int, float]:
+    axis = 1 if expected.dim() > 3 else -1
+    noise, signal = (
+        torch.atleast_1d(t).movedim(axis, 0).unsqueeze(-1).flatten(1).square()
+        for t in (errors, expected)
+    )
+    own, whole = signal.mean(1), signal.mean()
+    sizes = torch.where(own > 0, own, whole) if signal.shape[1] >= _MIN_CHANNEL_ELEMENTS else whole
+    shares = (noise.mean(1) / sizes).nan_to_num(math.inf, math.inf).sqrt()
+    return int(shares.argmax()), float(shares.max())

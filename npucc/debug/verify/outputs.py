@@ -1,0 +1,125 @@
+"""Holds an artifact's outputs against those of its source model in eager PyTorch."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from npucc.api import Artifact
+from npucc.core.report import Report
+from npucc.debug.verify.metrics import agreement
+from npucc.debug.verify.results import Agreement, OutputCheck
+from npucc.frontend.sources import Loaded
+from npucc.interp.pytree import named_tensors
+from npucc_ir.diagnostics import Code, Diagnostic, NpuccError, Place, describe, diagnostic, error
+
+T = TypeVar("T")
+
+# Relative RMS errors. Unquantized, only the order of float operations differs.
+_TOLERANCES = {torch.float16: 0.01, torch.bfloat16: 0.05}
+_FLOAT_TOLERANCE = 1e-4
+_QUANTIZED_TOLERANCE = 0.1
+# Against its own small channels and without its mean, a sound tensor's error is this much larger.
+_WEIGHTED_ALLOWANCE = 2.5
+
+OTHER_SOURCE = "was the artifact compiled from this source?"
+
+
+def float_tolerance(dtype: torch.dtype) -> float:
+    return _TOLERANCES.get(dtype, _FLOAT_TOLERANCE)
+
+
+@dataclass(frozen=True)
+class OutputChecker:
+    is_quantized: bool
+    tolerance: float | None
+
+    @staticmethod
+    def of(report: Report, tolerance: float | None) -> OutputChecker:
+        summaries = [report.summary, *(each.summary for each in report.entries)]
+        return OutputChecker(
+            report.quant != "none" and any(s.npu_nodes for s in summaries), tolerance
+        )
+
+    def checks(
+        self, actual: Mapping[str, Tensor], expected: Mapping[str, Tensor]
+    ) -> list[OutputCheck]:
+        for name in {**expected, **actual}:
+            if (
+                not (name in actual and name in expected)
+                or actual[name].shape != expected[name].shape
+            ):
+                message = (
+                    f"the artifact and the model differ in the shape or presence of output {name}"
+                )
+                raise error(Code.MISMATCH, message, help=OTHER_SOURCE)
+        found = {name: agreement(actual[name], wanted) for name, wanted in expected.items()}
+        squares = defaultdict(list)
+        for name, each in found.items():
+            squares[self._field(name)].append(each.relative_error**2)
+        return [
+            self._check(name, each, math.sqrt(fmean(squares[self._field(name)])), expected[name])
+            for name, each in found.items()
+        ]
+
+    def _field(self, name: str) -> str:
+        """The tensors of one field, as of a cache, share a verdict on their plain error."""
+        return name.partition(".")[0] if self.is_quantized else name
+
+    def _check(self, name: str, found: Agreement, plain: float, expected: Tensor) -> OutputCheck:
+        """One scale for a tensor can lose its small channels and leave the plain error tiny."""
+        default = _QUANTIZED_TOLERANCE if self.is_quantized else float_tolerance(expected.dtype)
+        worst, tolerance = plain, default if self.tolerance is None else self.tolerance
+        if self.is_quantized and found.weighted_error > _WEIGHTED_ALLOWANCE * plain:
+            worst, tolerance = found.weighted_error, _WEIGHTED_ALLOWANCE * tolerance
+        return OutputCheck(
+            **dict(found),
+            name=name,
+            shape=list(expected.shape),
+            tolerance=tolerance,
+            error=worst,
+            passed=worst <= tolerance,
+        )
+
+
+def eagerly(call: Callable[[], T]) -> T:
+    try:
+        with torch.no_grad():
+            return call()
+    except NpuccError:
+        raise
+    except Exception as failure:
+        raise error(Code.FORWARD_RAISED, f"the model raised {describe(failure)}") from failure
+
+
+def simulated(artifact: Artifact, source: Loaded) -> dict[str, Tensor]:
+    args, kwargs = copy.deepcopy((source.args, source.kwargs))  # it may write to them
+    return named_tensors(artifact(*args, **kwargs))
+
+
+def check_outputs(
+    artifact: Artifact, source: Loaded, tolerance: float | None = None
+) -> list[OutputCheck]:
+    actual = simulated(artifact, source)
+    args, kwargs = copy.deepcopy((source.args, source.kwargs))
+    expected = named_tensors(eagerly(lambda: source.model.eval()(*args, **kwargs)))
+    return OutputChecker.of(artifact.report, tolerance).checks(actual, expected)
+
+
+def mismatch(
+    checks: Sequence[OutputCheck], help: str = "", places: Sequence[Place] = ()
+) -> list[Diagnostic]:
+    if not (failed := [check for check in checks if not check.passed]):
+        return []
+    worst = max(failed, key=lambda check: (check.error, check.relative_error))
+    subject = "the output" if worst.name == "output" else f"output {worst.name}"
+    message = f"{subject} is off by {worst.error:.3g}, past the tolerance of {worst.tolerance:g}"
+    return [diagnostic(Code.MISMATCH, message, help=help, places=places)]

@@ -1,0 +1,104 @@
+"""The source model's tensor for each value of the folded graph."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from npucc.artifact.manifest import Manifest
+from npucc.artifact.signature import Program
+from npucc.debug.verify.metrics import agreement
+from npucc.driver.truncate import truncate
+from npucc.fold.passes import fold
+from npucc.fold.rewriter import FoldContext
+from npucc.interp.const_eval import evaluate
+from npucc.interp.pytree import named_tensors, rebuild
+from npucc.interp.torch_types import TORCH_DTYPES
+from npucc.quant.float_binding import bind_float
+from npucc.quant.resources import Resources, Spillable
+from npucc.quant.sweep import Bound, Sample, sweep, variables
+from npucc_ir import ops
+from npucc_ir.extract import copied
+from npucc_ir.graph import Graph, Node, Value
+
+
+class Reference:
+    """The captured graph, which is the model call for call, folded again as the artifact's was.
+
+    Each fold says which value replaces which, so both graphs can be run in float and compared.
+    """
+
+    def __init__(
+        self, captured: Program, manifest: Manifest, disabled: Collection[str] = ()
+    ) -> None:
+        graph, copies = copied(captured.graph)
+        heirs: dict[Value, Value] = {}
+        graph.on_replace, options = heirs.__setitem__, manifest.options
+        context = FoldContext(manifest.target, options.drop_float_round_trips)
+        fold(graph, context, [*options.disable_fold, *disabled])
+        self.captured, self.program, self.graph = captured, replace(captured, graph=graph), graph
+        if options.outputs:
+            truncate(self.program, options.outputs)
+        self._originals: dict[Value, list[Value]] = defaultdict(list)
+        for original, value in copies.items():
+            seen = set()
+            while value in heirs and not value.is_used and value not in seen:
+                seen.add(value)
+                value = heirs[value]
+            if value.is_used and not value.is_constant:
+                self._originals[value].append(original)
+        self.values: dict[str, Spillable] = {}
+        self.fold_errors: dict[str, float] = {}
+
+    def is_graph_of(self, other: Graph) -> bool:
+        def outline(graph: Graph) -> list[object]:
+            return [(n.op, n.operand_types, [v.name for v in variables(n)]) for n in graph.nodes]
+
+        return outline(self.graph) == outline(other)
+
+    def run(self, inputs: Sequence[Tensor], resources: Resources) -> None:
+        sample = self.sample(inputs, resources)
+        wanted = {original for each in self._originals.values() for original in each}
+        source = {
+            v: held for v, held in _run(self.captured.graph, sample, resources) if v in wanted
+        }
+        for value, held in _run(self.graph, sample, resources):
+            theirs = [source.pop(original) for original in self._originals.get(value, ())]
+            errors = [agreement(held.get(), each.get()).relative_error for each in theirs]
+            self.values[value.name] = theirs[errors.index(max(errors))] if theirs else held
+            if theirs:
+                self.fold_errors[value.name] = max(errors)
+
+    def sample(self, inputs: Sequence[Tensor], resources: Resources) -> Sample:
+        tensors = [*inputs, *map(evaluate, self.program.initial_state)]
+        return Sample("the inputs", [resources.hold(tensor) for tensor in tensors])
+
+    def slots(self) -> dict[str, int]:
+        """The graph's output for each tensor of the result, by its path."""
+        numbers = torch.arange(len(self.graph.outputs)).unbind()
+        result = rebuild(self.program.signature.result, numbers)
+        return {name: int(slot) for name, slot in named_tensors(result).items()}
+
+    def results(self) -> dict[str, Tensor]:
+        values = {name: self.graph.outputs[slot] for name, slot in self.slots().items()}
+        return {
+            name: (evaluate(v) if v.is_constant else self.values[v.name].get()).to(
+                TORCH_DTYPES[v.dtype]
+            )
+            for name, v in values.items()
+        }
+
+
+def _run(graph: Graph, sample: Sample, resources: Resources) -> Iterator[tuple[Value, Spillable]]:
+    for _, new, live in sweep(graph, [sample], partial(_bind, resources), resources):
+        yield from ((value, live[value][0]) for value in new)
+
+
+def _bind(resources: Resources, node: Node) -> Bound:
+    """The simulator has checked the guards, in the types that they were captured in."""
+    return (lambda operands: ()) if isinstance(node.op, ops.Guard) else bind_float(node, resources)

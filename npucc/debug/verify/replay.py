@@ -1,0 +1,227 @@
+"""Runs an artifact node by node, as it is or as some overrides would make it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from npucc.artifact.container import ArtifactFile
+from npucc.artifact.manifest import Encoding, keeps_encoding, npu_constant_key
+from npucc.color.precision import encoding_leaders
+from npucc.core.devices import HOST_NAME
+from npucc.debug.verify.metrics import agreement
+from npucc.debug.verify.reference import Reference
+from npucc.debug.verify.results import Agreement
+from npucc.interp.const_eval import evaluate
+from npucc.interp.integer_ops import look_up, run_in_integers
+from npucc.interp.integer_weight import IntegerWeight
+from npucc.interp.kernels import run_kernel
+from npucc.interp.quantized import Quantized, code_range, quantize
+from npucc.interp.torch_types import TORCH_DTYPES
+from npucc.quant.float_binding import bind_float, with_constants
+from npucc.quant.resources import Resources
+from npucc.quant.sweep import Bound, Sample, sweep, variables
+from npucc.runtime.simulator import Simulator, StoredTensors
+from npucc_ir import ops
+from npucc_ir.graph import Node, Value
+
+Remedy = Literal["a16", "w8", "w8a16", "ignore"]
+
+_HEADROOM = 2  # of a range at 16 bits over that at 8
+# Rounding and smoothing keep nearly every sign, and unrelated weights share half of them.
+_SHARED_SIGNS = 0.75
+
+
+class Run(NamedTuple):
+    agreements: dict[Value, Agreement]
+    added: dict[Node, float]  # the weighted error beyond that of its worst operand
+    outputs: dict[int, Tensor]  # by slot, other than constants
+
+
+class Replay(Simulator):
+    """With the simulator's constants and kernels. Between nodes, codes travel as real numbers."""
+
+    def __init__(
+        self, file: ArtifactFile, reference: Reference, sample: Sample, resources: Resources
+    ) -> None:
+        super().__init__(file, StoredTensors(file))
+        self.graph, self._reference = file.graph, reference
+        self._sample, self._resources = sample, resources
+        self._twins = dict(zip(self.graph.nodes, reference.graph.nodes, strict=True))
+        self._leaders = encoding_leaders(self.graph.nodes)
+        on_chips = {n for s in file.manifest.segments if s.device != HOST_NAME for n in s.nodes}
+        is_quantized = file.manifest.options.quant != "none"
+        self.in_integers = {n for n in self.graph.nodes if is_quantized and n.name in on_chips}
+
+    def run(self, remedies: Mapping[Node, Remedy]) -> Run:
+        encodings = dict(self._manifest.encodings)
+        widened = {
+            v for node, how in remedies.items() if "a16" in how for v in self.leaders_of(node)
+        }
+        for value, leader in self._leaders.items():
+            if leader in widened and value.name in encodings:
+                encodings[value.name] = self._wide(encodings[value.name], leader)
+        found = Run({}, dict.fromkeys(self.graph.nodes, 0.0), {})
+        bind = partial(self._bind, remedies, encodings)
+        for _, new, live in sweep(self.graph, [self._sample], bind, self._resources):
+            for value in new:
+                tensor = self._unsmoothed(value, live[value][0].get())
+                found.outputs.update(dict.fromkeys(value.output_slots, tensor))
+                expected = self._reference.values[value.name].get()
+                found.agreements[value] = agreement(
+                    *(self._kept(value, t) for t in (tensor, expected))
+                )
+        for node in self.graph.nodes:
+            before, after = (
+                max((found.agreements[value].weighted_error for value in values), default=0)
+                for values in (variables(node), node.results)
+            )
+            if after > before:
+                owner = self._rounder(node)
+                found.added[owner] = max(found.added[owner], math.sqrt(after**2 - before**2))
+        return found
+
+    def _rounder(self, node: Node) -> Node:
+        """A reshape or a slice adds no error, but may show that of the node that made its codes."""
+        maker = node.operands and keeps_encoding(node) and self._leaders[node.result].producer
+        return maker if maker and {maker, node} <= self.in_integers else node
+
+    def leaders_of(self, node: Node) -> set[Value]:
+        """Those of the encodings that an override of `node` widens."""
+        return {self._leaders[v] for v in (*node.operands, *node.results) if v in self._leaders}
+
+    def widening(self, node: Node) -> Remedy | None:
+        """The override that gives it all the bits that the NPU has, if it lacks any."""
+        encodings = (self._manifest.encodings.get(v.name) for v in (*node.operands, *node.results))
+        has_narrow_weight = any(weight.bits < 8 for _, weight in self._weights(node))
+        can_widen = 16 in self._manifest.target.precisions.activation_bits
+        if can_widen and any(encoding and encoding.bits < 16 for encoding in encodings):
+            return "w8a16" if has_narrow_weight else "a16"
+        return "w8" if has_narrow_weight else None
+
+    def has_other_weights(self, node: Node) -> bool:
+        for index, weight in self._weights(node):
+            ours = weight.real().sign()
+            theirs = evaluate(self._twins[node].operands[index]).reshape(ours.shape).sign()
+            if ((ours == theirs) & (ours != 0)).sum() < _SHARED_SIGNS * (ours != 0).sum():
+                return True
+        return False
+
+    def saturation(self, node: Node) -> tuple[float, Value | None]:
+        """The most error that a range alone gives one of its tensors, and which that is."""
+        errors: dict[Value | None, float] = {None: 0}
+        for value in (*variables(node), *node.results):
+            encoding = self._manifest.encodings.get(value.name)
+            if encoding and not encoding.per_token and encoding.below is encoding.above is None:
+                exact = self._kept(value, self._reference.values[value.name].get())
+                exact = exact / self._divisors(value)
+                ends = (
+                    (c - encoding.zero_point) * encoding.scale for c in code_range(encoding.bits)
+                )
+                errors[value] = agreement(exact.clamp(*ends), exact).weighted_error
+        worst = max(errors, key=errors.__getitem__)
+        return errors[worst], worst
+
+    def _weights(self, node: Node) -> list[tuple[int, IntegerWeight]]:
+        held = (index for index in node.op.weight_axes if node.operands[index].is_constant)
+        keys = {index: npu_constant_key(node, index) for index in held if node in self.in_integers}
+        stored = self._manifest.weights
+        return [
+            (index, self._shared.weight(stored[key], node.operands[index].shape).weight)
+            for index, key in keys.items()
+            if key in stored
+        ]
+
+    def _kept(self, value: Value, tensor: Tensor) -> Tensor:
+        """A value that only feeds a ReLU or a clip holds just the range that survives it."""
+        user = self._leaders.get(value, value).producer
+        is_cut = (
+            user is not None and value in user.operands and value.name in self._manifest.encodings
+        )
+        return run_kernel(user.op, [tensor])[0] if user and is_cut else tensor
+
+    def _divisors(self, value: Value) -> Tensor | int:
+        if value.name not in self._manifest.smoothed:
+            return 1
+        axis, stored = self._manifest.smoothed[value.name]
+        return self._shared.tensor(stored).view(-1, *[1] * (value.rank - 1 - axis % value.rank))
+
+    def _unsmoothed(self, value: Value, tensor: Tensor) -> Tensor:
+        return tensor * self._divisors(value) if value.name in self._manifest.smoothed else tensor
+
+    def _wide(self, encoding: Encoding, leader: Value) -> Encoding:
+        """An estimate of what calibration would give it."""
+        if encoding.bits == 16:
+            return encoding
+        if encoding.per_token:
+            peak = float(
+                (self._reference.values[leader.name].get() / self._divisors(leader)).abs().max()
+            )
+            return Encoding(bits=16, scale=_HEADROOM * (peak or 1) / code_range(16)[1])
+        finer = 256 // _HEADROOM
+        update = {
+            "bits": 16,
+            "scale": encoding.scale / finer,
+            "zero_point": encoding.zero_point * finer,
+        }
+        return encoding.model_copy(update=update)
+
+    def _bind(
+        self, remedies: Mapping[Node, Remedy], encodings: Mapping[str, Encoding], node: Node
+    ) -> Bound:
+        if isinstance(node.op, ops.Guard):
+            return lambda operands: ()
+        if node not in self.in_integers:
+            return self._bind_host(node)
+        if remedies.get(node, "a16") != "a16":
+            return self._bind_source(node, {} if remedies[node] == "ignore" else encodings)
+        merged = with_constants(node, partial(self._npu_operand, node))
+
+        def run(operands: Sequence[Tensor]) -> Sequence[Tensor]:
+            codes = [
+                quantize(tensor, encodings[value.name]) if value.dtype.is_float else tensor
+                for value, tensor in zip(variables(node), operands, strict=True)
+            ]
+            results = run_in_integers(
+                node.op, merged(codes), [encodings.get(v.name) for v in node.results]
+            )
+            return [each.real() if isinstance(each, Quantized) else each for each in results]
+
+        return run
+
+    def _bind_host(self, node: Node) -> Bound:
+        merged = with_constants(node, partial(self._host_operand, node))
+
+        def run(operands: Sequence[Tensor]) -> Sequence[Tensor]:
+            pairs = zip(variables(node), operands, strict=True)
+            held = merged([tensor.to(TORCH_DTYPES[value.dtype]) for value, tensor in pairs])
+            is_table = held and isinstance(held[0], IntegerWeight)
+            return (look_up(node, *held),) if is_table else run_kernel(node.op, held)
+
+        return run
+
+    def _bind_source(self, node: Node, encodings: Mapping[str, Encoding]) -> Bound:
+        """With the source's float weights, which also stand in for 8-bit ones."""
+        in_float = bind_float(self._twins[node], self._resources)
+
+        def rounded(value: Value, tensor: Tensor) -> Tensor:
+            return (
+                quantize(tensor, encodings[value.name]).real()
+                if value.name in encodings
+                else tensor
+            )
+
+        def run(operands: Sequence[Tensor]) -> Sequence[Tensor]:
+            pairs = zip(variables(node), operands, strict=True)
+            results = in_float([self._unsmoothed(v, rounded(v, tensor)) for v, tensor in pairs])
+            return [
+                rounded(v, torch.div(tensor, self._divisors(v))) if v.dtype.is_float else tensor
+                for v, tensor in zip(node.results, results, strict=True)
+            ]
+
+        return run

@@ -1,0 +1,1 @@
+"""The compile pipeline, from a source to a report and an artifact."""

@@ -1,0 +1,146 @@
+"""Writes a colored graph as an artifact, one constant at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from importlib.metadata import version
+
+import torch
+from torch import Tensor
+
+from npucc.artifact.archive import ArchiveWriter
+from npucc.artifact.container import ArtifactWriter
+from npucc.artifact.manifest import (
+    Manifest,
+    NpuConstant,
+    Stored,
+    StoredArena,
+    StoredSegment,
+    StoredWeight,
+    npu_constant_key,
+    operand_role,
+    table_key,
+)
+from npucc.artifact.signature import Program
+from npucc.color.coloring import Coloring
+from npucc.core.devices import device_name
+from npucc.interp.const_eval import evaluate
+from npucc.interp.integer_weight import IntegerWeight
+from npucc.interp.quantized import Quantized
+from npucc.interp.torch_types import type_of
+from npucc.options.compile import Options
+from npucc.quant.integer_binding import Quantization
+from npucc.util.progress import Progress
+from npucc_ir import ops
+from npucc_ir.graph import Value
+from npucc_ir.tensors import State
+from npucc_ir.text import is_printed_in_full, print_graph
+from npucc_targets.schema import Target
+
+
+def emit(
+    writer: ArtifactWriter,
+    program: Program,
+    coloring: Coloring,
+    quantization: Quantization | None,
+    options: Options,
+    target: Target,
+    progress: Progress,
+) -> tuple[str, Manifest]:
+    """Stores the tensors, and returns the graph's text and the manifest that name them."""
+    graph_text = print_graph(program.graph, data=False)  # this also names the constants
+    tables = [node for node in coloring.nodes if quantization and node in quantization.tables]
+    plain, quantized = _constants_by_form(program, coloring, quantization)
+    opaque = (node.op for node in coloring.nodes if isinstance(node.op, ops.Opaque))
+    smoothed = quantization.smoothed if quantization else {}
+    encodings = quantization.activations() if quantization else {}
+    stored = {
+        key: store_quantized(writer, quantized[key]())
+        for key in progress.track(quantized, "write weights")
+    }
+    manifest = Manifest(
+        versions={name: version(name) for name in ("npucc", "torch")},
+        options=options,
+        target=target,
+        signature=program.signature,
+        custom_ops=sorted({op.target for op in opaque if op.is_custom}),
+        segments=_segments(coloring),
+        arenas=_arenas(coloring if quantization else coloring.in_own_types()),
+        encodings={value.name: encoding for value, encoding in encodings.items()},
+        constants={
+            value.name: store_tensor(writer, evaluate(value))
+            for value in progress.track(plain, "write constants")
+        },
+        npu_constants={key: each for key, each in stored.items() if isinstance(each, NpuConstant)},
+        weights={key: each for key, each in stored.items() if isinstance(each, StoredWeight)},
+        integer_tables=[node.name for node in tables],
+        smoothed={v.name: (axis, store_tensor(writer, by)) for v, (axis, by) in smoothed.items()},
+        initial_state=[store_tensor(writer, evaluate(value)) for value in program.initial_state],
+    )
+    return graph_text, manifest
+
+
+def _constants_by_form(
+    program: Program, coloring: Coloring, quantization: Quantization | None
+) -> tuple[list[Value], dict[str, Callable[[], IntegerWeight | Quantized]]]:
+    """The constants to store as they are, and what gives each one to store quantized."""
+    plain = [value for value in program.graph.outputs if value.is_constant]
+    quantized: dict[str, Callable[[], IntegerWeight | Quantized]] = {}
+    for node in coloring.nodes:
+        for index, value in enumerate(node.operands):
+            if not value.is_constant or isinstance(value.data, State):
+                continue
+            if quantization and node in quantization.npu_nodes and operand_role(node, index):
+                quantized[npu_constant_key(node, index)] = partial(
+                    quantization.npu_constant, node, index
+                )
+            elif quantization and node in quantization.tables and index == 0:
+                quantized[table_key(node)] = partial(quantization.table, node)
+            else:
+                plain.append(value)
+    return [value for value in dict.fromkeys(plain) if not is_printed_in_full(value)], quantized
+
+
+def _segments(coloring: Coloring) -> list[StoredSegment]:
+    return [
+        StoredSegment(
+            device=device_name(segment.device),
+            nodes=[coloring.nodes[task].name for task in segment.tasks],
+            uploads=[coloring.values[flow].name for flow, _ in segment.uploads],
+            downloads=[coloring.values[flow].name for flow, _ in segment.downloads],
+        )
+        for segment in coloring.plan.segments
+    ]
+
+
+def _arenas(coloring: Coloring) -> dict[str, StoredArena]:
+    return {
+        device_name(chip): StoredArena(
+            nbytes=memory.arena_bytes,
+            slots={
+                coloring.values[flow].name: (offset, coloring.problem.flows[flow].nbytes)
+                for flow, offset in memory.offsets.items()
+            },
+        )
+        for chip, memory in coloring.plan.memory.items()
+    }
+
+
+def store_tensor(writer: ArchiveWriter, tensor: Tensor) -> Stored:
+    flat = tensor.resolve_conj().resolve_neg().reshape(-1)
+    flat = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
+    member = writer.add_tensor(flat.view(torch.uint8).numpy().data)
+    return Stored(member=member, dtype=type_of(tensor).dtype, shape=tuple(tensor.shape))
+
+
+def store_quantized(
+    writer: ArchiveWriter, held: IntegerWeight | Quantized
+) -> StoredWeight | NpuConstant:
+    if isinstance(held, Quantized):
+        return NpuConstant(codes=store_tensor(writer, held.codes), encoding=held.encoding)
+    parts = {
+        k: store_tensor(writer, v) if isinstance(v, Tensor) else v
+        for k, v in held._asdict().items()
+    }
+    return StoredWeight.model_validate(parts)

@@ -1,0 +1,1 @@
+"""The entry points of a model that generates: prefill, decode and the vision tower."""

@@ -1,0 +1,167 @@
+"""Calibration prompts, as calls of the vision tower and as runs of tokens for the decoder."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from PIL.Image import Image
+from torch import Tensor
+
+from npucc.driver.generate.vision_towers import VisionTowers
+from npucc.driver.stages import Stages
+from npucc.hf.chat import Chat
+from npucc.hf.decoder_inputs import Row, checked_inputs, completed, text_rows
+from npucc.hf.dummy_inputs import synthetic_picture
+from npucc.hf.image_batching import (
+    ImageInputs,
+    count_features,
+    join_images,
+    joined_features,
+    layout_of,
+    packed,
+)
+from npucc.interp.pytree import rebuild
+from npucc.quant.datasets import Prompt, RunningText, read_items
+from npucc.quant.samples import Arrays, float_outputs, hold_samples
+from npucc.quant.sweep import about_sample
+from npucc.runtime.decoder import joined, tokens_of
+from npucc_ir.diagnostics import Code, NpuccError, error
+
+_MOST_TOKENS = 8192
+_DESCRIBE = "Describe this image."
+# In place of calibration data: prose, figures, code and other scripts, in the model's own template.
+_BUILT_IN = [
+    (
+        "Why is the sky blue?",
+        "Air scatters short waves of sunlight more than long ones, so blue light reaches us from"
+        " every side.",
+    ),
+    ("What is 17 * 24?", "17 * 24 = 340 + 68 = 408."),
+    ("Reverse a list in Python.", "```python\ndef reverse(items):\n    return items[::-1]\n```"),
+    ("Translate: good morning!", "French: bonjour. German: guten Morgen. Chinese: 早上好。"),
+]
+
+
+class CalibrationPrompts:
+    def __init__(self, stages: Stages, chat: Chat, towers: VisionTowers, length: int) -> None:
+        self._stages, self._chat, self._towers, self._length = stages, chat, towers, length
+        self._sizes = itertools.cycle([v.sizes[0] for v in towers.variants if len(v.sizes) == 1])
+        self._inputs: list[dict[str, Tensor]] = []
+        self._pieces: list[ImageInputs] = []
+        config = stages.job.config
+        items = read_items(config.calibration) if config.has_real_data else self._made_up()
+        for number, item in enumerate(items):
+            try:
+                for inputs in self._prepared(item):
+                    self._add(checked_inputs(inputs))
+            except NpuccError as failure:
+                raise about_sample(getattr(item, "name", f"sample {number}"), failure) from failure
+        if not self._inputs:
+            raise error(Code.BAD_CALIBRATION, "the calibration data holds no sample")
+        if towers.variants and not self._pieces:
+            stages.warn_of_made_up_data(
+                "the calibration data holds no image, so the tower's ranges come from a made-up one"
+            )
+            self._add(towers.example)
+
+    def _add(self, inputs: dict[str, Tensor]) -> None:
+        if "pixel_values" in inputs and self._towers.decoder_inputs is not None:
+            if inputs["pixel_values"].isnan().any():
+                raise error(Code.BAD_INPUT, "input pixel_values holds NaN")
+            pieces = self._towers.pieces_of(inputs)
+            list(packed(pieces, self._towers.variants))  # each must fit a variant
+            self._pieces += pieces
+        self._inputs.append(inputs)
+
+    def _made_up(self) -> Iterator[Any]:
+        chat, towers = self._chat, self._towers
+        if chat.tokenizer is None:
+            yield towers.example
+            words = towers.model.config.get_text_config(decoder=True).vocab_size
+            yield {
+                "input_ids": torch.randint(
+                    words, (1, self._length), generator=torch.Generator().manual_seed(0)
+                )
+            }
+            return
+        if towers.variants and chat.image_processor is not None:
+            yield from (
+                Prompt("a made-up picture", _DESCRIBE, [synthetic_picture((512, 512), seed)])
+                for seed in (1, 2)
+            )
+        if towers.variants and (self._stages.job.source.kwargs or chat.image_processor is None):
+            yield towers.example
+        for question, answer in _BUILT_IN:
+            yield chat.inputs(question, [], self._count_features, answer=answer)
+
+    def _count_features(self, pixels: dict[str, Tensor]) -> int:
+        return count_features(self._towers.blank_features(pixels))
+
+    def _prepared(self, item: Any) -> Iterator[Mapping[str, Any]]:
+        if isinstance(item, Prompt):
+            if item.images and not self._towers.variants:
+                raise error(Code.BAD_INPUT, "the model takes no image")
+            images: list[Image] = [image.resize(next(self._sizes)) for image in item.images]
+            yield self._chat.inputs(item.text or _DESCRIBE, images, self._count_features)
+        elif isinstance(item, RunningText):
+            ids = self._chat.inputs(
+                item.text[: 32 * _MOST_TOKENS], [], self._count_features, raw=True
+            )["input_ids"]
+            yield from ({"input_ids": run} for run in ids[:, :_MOST_TOKENS].split(self._length, 1))
+        elif isinstance(item, Arrays):
+            yield {
+                "input_ids" if name == "arr_0" else name: each for name, each in item.arrays.items()
+            }
+        elif isinstance(item, Mapping):
+            yield {name: each for name, each in item.items() if not isinstance(each, bool | int)}
+        else:
+            yield {"input_ids": item[0] if isinstance(item, tuple) else item}
+
+    def tower_calls(self, entry: str) -> list[ImageInputs]:
+        """Each image of a fitting size is used. A size that the data lacks has the example's."""
+        layouts = next(
+            variant.layouts for variant in self._towers.variants if variant.entry == entry
+        )
+        pools = {
+            layout: [piece for piece in self._pieces if layout_of(piece) == layout]
+            or [self._towers.made_up[layout]]
+            for layout in layouts
+        }
+        calls = max(-(-len(pool) // layouts.count(layout)) for layout, pool in pools.items())
+        cycles = {layout: itertools.cycle(pool) for layout, pool in pools.items()}
+        return [join_images([next(cycles[layout]) for layout in layouts]) for _ in range(calls)]
+
+    def runs(self) -> Iterator[Row]:
+        """Prompts one after another, each with its own positions. The last run starts over."""
+        rows: list[Row] = []
+        tokens = 0
+        for inputs in self._inputs:
+            if tokens < _MOST_TOKENS or (
+                "pixel_values" in inputs and not any(row["is_image"].any() for row in rows)
+            ):
+                rows += [completed(row, self._towers.example_row) for row in self._rows(inputs)]
+                tokens += int(inputs["attention_mask"].sum())
+        stream = joined(rows)
+        for start in range(0, tokens, self._length):
+            yield tokens_of(stream, torch.arange(start, start + self._length) % tokens)
+
+    def _rows(self, inputs: dict[str, Tensor]) -> list[Row]:
+        if "pixel_values" not in inputs or self._towers.decoder_inputs is None:
+            return text_rows(inputs["input_ids"], inputs["attention_mask"])
+        return self._towers.decoder_inputs(inputs, lambda call, _: self._float_features(call))
+
+    def _float_features(self, call: Mapping[str, Tensor]) -> Any:
+        results, resources = [], self._stages.resources
+        for variant, piece in packed(self._towers.split(call), self._towers.variants):
+            program = self._towers.programs[variant.entry]
+            (sample,) = hold_samples(program, {}, [piece], resources)
+            results.append(
+                rebuild(
+                    program.signature.result,
+                    [held.get() for held in float_outputs(program, sample, resources)],
+                )
+            )
+        return joined_features(results)

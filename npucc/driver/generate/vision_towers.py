@@ -1,0 +1,179 @@
+"""The variants of a model's vision tower: one for the example's images, and each `--image-size`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npucc.artifact.generation import TowerVariant
+from npucc.artifact.signature import Program, name_arguments
+from npucc.driver.stages import Entry, Stages
+from npucc.frontend.capture import positional_names
+from npucc.hf.decoder_inputs import (
+    DecoderInputs,
+    Row,
+    checked_inputs,
+    stock_class,
+    text_rows,
+    tower_owner,
+)
+from npucc.hf.image_batching import (
+    ImageInputs,
+    join_images,
+    joined_features,
+    layout_of,
+    needed_features,
+    packed,
+    size_of,
+    split_images,
+)
+from npucc.hf.loading import dummy_inputs_for
+from npucc.interp.pytree import rebuild
+from npucc.interp.torch_types import TORCH_DTYPES
+from npucc_ir.diagnostics import Code, error
+
+
+class _CalledTower(Exception):
+    pass
+
+
+class VisionTowers:
+    """A model without a tower has no variants."""
+
+    def __init__(self, stages: Stages) -> None:
+        source, sizes = stages.job.source, stages.options.image_size
+        self._stages = stages
+        model: Any = source.model
+        self.model = model
+        self.config_json = json.dumps(
+            _without_paths(json.loads(self.model.config.to_json_string(use_diff=False)))
+        )
+        self.variants: list[TowerVariant] = []
+        self.programs: dict[str, Program] = {}
+        self.made_up: dict[str, ImageInputs] = {}  # an image for each layout
+        self.decoder_inputs: DecoderInputs | None = None
+        given = name_arguments(
+            positional_names(self.model.forward, len(source.args)), source.args, source.kwargs
+        )
+        given = {name: each for name, each in given.items() if isinstance(each, Tensor)}
+        if not hasattr(tower_owner(self.model), "get_image_features"):
+            if sizes:
+                raise error(
+                    Code.BAD_OPTION,
+                    "--image-size is for a model with a vision tower, and"
+                    f" {type(self.model).__name__} has none",
+                )
+            self.example = checked_inputs(given or dummy_inputs_for(self.model, "").inputs())
+            self.example_row: Row = text_rows(
+                self.example["input_ids"], self.example["attention_mask"]
+            )[0]
+            self.example_calls: list[str] = []
+            return
+
+        embeddings = self.model.get_input_embeddings().weight
+        self.decoder_inputs = DecoderInputs(
+            stock_class(self.model), self.config_json, (embeddings.shape[1], embeddings.dtype)
+        )
+        self._dtype = embeddings.dtype
+        sized = [[self._made_up(size) for size in together] for together in sizes]
+        self.example = (
+            checked_inputs(given)
+            if "pixel_values" in given
+            else sized[0][0]
+            if sized
+            else self._made_up(None)
+        )
+        own = self.pieces_of(self.example)
+        groups = [own] if "pixel_values" in given or not sized else []
+        groups += [
+            [piece for inputs in together for piece in self.pieces_of(inputs)] for together in sized
+        ]
+        alone = [[piece] for group in groups for piece in group]
+        for group in groups + alone:
+            self._add_variant(group)
+        self.example_calls = [variant.entry for variant, _ in packed(own, self.variants)]
+        self.example_row = self.decoder_inputs(
+            self.example, lambda call, _: self.blank_features(call)
+        )[0]
+
+    @property
+    def graphs(self) -> list[Any]:
+        return [program.graph for program in self.programs.values()]
+
+    def _made_up(self, size: tuple[int, int] | None) -> dict[str, Tensor]:
+        maker = dummy_inputs_for(
+            self.model, getattr(self.model, "name_or_path", ""), size, whole_pictures=True
+        )
+        return checked_inputs(maker.inputs())
+
+    def pieces_of(self, inputs: Mapping[str, Tensor]) -> list[ImageInputs]:
+        """The images that the model hands its tower for these inputs."""
+
+        def stop(call: dict[str, Tensor], others: dict[str, Any]) -> None:
+            self._others = others
+            raise _CalledTower(call)
+
+        assert self.decoder_inputs is not None
+        try:
+            self.decoder_inputs(inputs, stop, passing=_CalledTower)
+        except _CalledTower as called:
+            return self.split(called.args[0])
+        raise error(
+            Code.NOT_GENERATIVE,
+            "the model doesn't call get_image_features on its pixel_values",
+            help="--task forward compiles it for inputs of fixed shapes",
+        )
+
+    def split(self, call: Mapping[str, Tensor]) -> list[ImageInputs]:
+        return split_images(
+            {n: t.to(self._dtype) if t.is_floating_point() else t for n, t in call.items()}
+        )
+
+    def _add_variant(self, pieces: Sequence[ImageInputs]) -> None:
+        layouts = [layout_of(piece) for piece in pieces]
+        if any(variant.layouts == layouts for variant in self.variants):
+            return
+        sizes = [size_of(piece, self.model.config) for piece in pieces]
+        name = "vision-" + "+".join(f"{width}x{height}" for width, height in sizes)
+        name += f"-{len(self.variants)}" * (name in self.programs)
+        self.programs[name] = self._stages.program(
+            (), join_images(pieces), partial(_features, self.model, self._others)
+        )
+        self.variants.append(TowerVariant(entry=name, layouts=layouts, sizes=sizes))
+        self.made_up |= dict(zip(layouts, pieces, strict=True))
+
+    def blank_features(self, call: Mapping[str, Tensor]) -> Any:
+        """Zeros, in the shapes of the tower's result."""
+        programs = (
+            self.programs[variant.entry] for variant, _ in packed(self.split(call), self.variants)
+        )
+        return joined_features(
+            [
+                rebuild(
+                    p.signature.result,
+                    [torch.zeros(v.shape, dtype=TORCH_DTYPES[v.dtype]) for v in p.graph.outputs],
+                )
+                for p in programs
+            ]
+        )
+
+    def color(self, taken_bytes: Sequence[int]) -> dict[str, Entry]:
+        return {
+            name: self._stages.color(program, taken_bytes)
+            for name, program in self.programs.items()
+        }
+
+
+def _features(model: Any, others: Mapping[str, Any], /, **call: Tensor) -> Any:
+    return needed_features(tower_owner(model).get_image_features(**call, **others))
+
+
+def _without_paths(fields: Any) -> Any:
+    if not isinstance(fields, dict):
+        return fields
+    return {name: _without_paths(each) for name, each in fields.items() if name != "_name_or_path"}

@@ -1,0 +1,126 @@
+"""A colored entry point that questions can be put to. Its graph is read only when one needs it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from npucc.artifact.container import ArtifactFile
+from npucc.core.report import Report
+from npucc_ir.diagnostics import Code, Diagnostic, diagnostic
+
+if TYPE_CHECKING:
+    from npucc.artifact.coloring_inputs import ColoringInputs
+    from npucc.color.coloring import Coloring
+    from npucc_ir.graph import Graph
+    from npucc_targets.schema import Target
+
+# The options that change a coloring and nothing before it.
+WHAT_IF_OPTIONS = (
+    "target",
+    "core_mode",
+    "pin",
+    "tie",
+    "chips",
+    "max_segments",
+    "allocator",
+    "strict",
+)
+
+
+class Grounds(NamedTuple):
+    graph: Graph
+    target: Target
+    coloring_inputs: ColoringInputs
+    assumed: Sequence[str] = ()
+
+
+@dataclass
+class Case:
+    report: Report
+    read_grounds: Callable[[], Grounds]
+
+    @staticmethod
+    def of_artifact(file: ArtifactFile) -> Case:
+        return Case(
+            file.report, lambda: Grounds(file.graph, file.manifest.target, file.coloring_inputs)
+        )
+
+    @staticmethod
+    def solved(grounds: Grounds) -> Case:
+        from npucc.color.recolor import recolor
+        from npucc.color.report import build_report
+
+        coloring, options = recolor(*grounds), grounds.coloring_inputs.options
+        report = build_report(coloring, options.cost_model(grounds.target), options, [])
+        case = Case(report, lambda: grounds)
+        case.coloring = coloring
+        return case
+
+    @cached_property
+    def grounds(self) -> Grounds:
+        return self.read_grounds()
+
+    @cached_property
+    def coloring(self) -> Coloring:
+        from npucc.color.recolor import recolor
+
+        return recolor(*self.grounds)
+
+    def reproduced(self) -> Case:
+        """As this version of npucc colors it, which is what its other answers compare with."""
+        if self.coloring.plan.cost_ns / 1e3 == self.report.summary.estimated_us:
+            return self
+        return Case.solved(self.grounds).noting(
+            "this version of npucc colors the artifact's graph otherwise than the one that"
+            " compiled it; the figures are this version's"
+        )
+
+    def unbound(self) -> Case:
+        """An entry point that follows the decode step has no freedom to ask about."""
+        if not (coloring_inputs := self.grounds.coloring_inputs).given:
+            return self.reproduced()
+        freed = self.grounds._replace(
+            coloring_inputs=coloring_inputs.model_copy(update={"given": {}})
+        )
+        return Case.solved(freed).noting(
+            f"{self.report.entry} follows the decode step's placement; here it is placed on its own"
+        )
+
+    def what_if(self, changes: Mapping[str, Any], assumed: Sequence[str]) -> Case:
+        """With the same graph and precisions. Pins and ties are added to those that it has."""
+        from npucc.options.config import Config
+        from npucc_targets.loading import load_target
+
+        graph, target, coloring_inputs, _ = self.grounds
+        asked, options = Config.of(**changes), coloring_inputs.options
+        update = {name: getattr(asked, name) for name in changes if name != "target"}
+        repinned = {pin.selector for pin in asked.pin}
+        update["pin"] = (*(pin for pin in options.pin if pin.selector not in repinned), *asked.pin)
+        update["tie"] = (*options.tie, *asked.tie)
+        other = load_target(asked.target) if "target" in changes else target
+        if other != target:
+            update["dynamic_activations"] = None
+            if options.core_mode not in other.core_modes:
+                update.setdefault("core_mode", None)
+        coloring_inputs = coloring_inputs.model_copy(
+            update={"options": options.model_copy(update=update)}
+        )
+        case = Case.solved(Grounds(graph, other, coloring_inputs, assumed))
+        case.report.diagnostics += self.caveats
+        if (other.native, other.constraints) != (target.native, target.constraints):
+            case.noting(
+                f"the graph was legalized for {target.name}; a compile for {other.name} may rewrite"
+                " other operators"
+            )
+        return case
+
+    @property
+    def caveats(self) -> list[Diagnostic]:
+        return [each for each in self.report.diagnostics if each.code == Code.WHAT_IF_CAVEAT]
+
+    def noting(self, caveat: str) -> Case:
+        self.report.diagnostics.append(diagnostic(Code.WHAT_IF_CAVEAT, caveat))
+        return self

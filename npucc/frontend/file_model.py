@@ -1,0 +1,130 @@
+"""A model that runs a graph from a file as torch calls.
+
+Capture, the lowerings and the folds then serve every source alike, and `verify` has a float model
+to compare with.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from npucc.artifact.signature import name_arguments
+from npucc_ir.diagnostics import Code, Diagnostic, NpuccError, Place, count, diagnostic, error
+from npucc_ir.limits import require_sane_shape
+from npucc_ir.types import Shape
+
+
+@dataclass(frozen=True)
+class DeclaredInput:
+    """A dimension is a size, or the name of a dynamic one. Without `dims` even the rank is open."""
+
+    name: str
+    dtype: torch.dtype
+    dims: tuple[int | str, ...] | None
+
+    def __str__(self) -> str:
+        return f"{self.name}={'x'.join(map(str, self.dims)) if self.dims is not None else '?'}"
+
+    def check(self, shape: Sequence[int]) -> None:
+        if self.dims is not None and (
+            len(shape) != len(self.dims)
+            or any(isinstance(d, int) and d != n for d, n in zip(self.dims, shape, strict=True))
+        ):
+            given = "x".join(map(str, shape)) or "a scalar"
+            raise error(Code.BAD_INPUT, f"the model declares {self}, and was given {given}")
+
+    def bindings(self, shape: Sequence[int]) -> dict[str, int]:
+        self.check(shape)
+        return {d: n for d, n in zip(self.dims or (), shape, strict=False) if isinstance(d, str)}
+
+
+class FileModel(nn.Module):
+    """`place` is the module path and source of the node that is running."""
+
+    def __init__(self, input_names: Sequence[str], declared: Sequence[DeclaredInput]) -> None:
+        super().__init__()
+        self.input_names = list(input_names)
+        self.declared = {each.name: each for each in declared}
+        self.place = ("", "")
+        self.notes: list[Diagnostic] = []
+        self.bound_to = "the example"
+        self.train(False)
+
+    def hold(self, name: str, tensor: Tensor, *, is_learned: bool) -> None:
+        """A file's names needn't be identifiers, so they go straight into the module's tables."""
+        if is_learned:
+            self._parameters[name] = nn.Parameter(tensor, requires_grad=False)
+        else:
+            self._buffers[name] = tensor
+
+    def held(self, name: str) -> Tensor:
+        tensor = self._parameters[name] if name in self._parameters else self._buffers[name]
+        assert tensor is not None
+        return tensor
+
+    def named_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        named = name_arguments(self.input_names, args, kwargs)
+        if set(named) != set(self.input_names):
+            takes, given = (", ".join(names) or "nothing" for names in (self.input_names, named))
+            raise error(Code.BAD_INPUT, f"the model takes {takes}, and was given {given}")
+        return named
+
+    def check_input(self, name: str, given: Any) -> None:
+        declared = self.declared[name]
+        if not isinstance(given, Tensor) or given.dtype is not declared.dtype:
+            kind = given.dtype if isinstance(given, Tensor) else type(given).__name__
+            raise error(Code.BAD_INPUT, f"input {name} must be {declared.dtype}, and is {kind}")
+        declared.check(given.shape)
+
+    def complete_shapes(self, given: Mapping[str, Shape]) -> dict[str, Shape | None]:
+        """Every input's shape. A dynamic dimension that one input binds is bound in the others."""
+        given = {name or next(iter(self.declared), ""): shape for name, shape in given.items()}
+        bound: dict[str, int] = {}
+        for name, shape in given.items():
+            if name not in self.declared:
+                help = f"its inputs are {', '.join(map(str, self.declared.values()))}"
+                raise error(Code.BAD_OPTION, f"the model has no input {name}", help=help)
+            bound |= self.declared[name].bindings(shape)
+
+        def completed(dims: tuple[int | str, ...] | None) -> Shape | None:
+            sizes = [bound.get(d) if isinstance(d, str) else d for d in dims or ()]
+            known = tuple(size for size in sizes if size is not None)
+            return known if dims is not None and len(known) == len(dims) else None
+
+        return {n: given.get(n, completed(each.dims)) for n, each in self.declared.items()}
+
+    def notes_for(self, tensors: Mapping[str, Tensor]) -> list[Diagnostic]:
+        """The file's own notes, and what each dynamic dimension became."""
+        bound: dict[str, int] = {}
+        for name, declared in self.declared.items():
+            if name in tensors:
+                bound |= declared.bindings(tensors[name].shape)
+        if not bound:
+            return self.notes
+        dynamic = [d for d in self.declared.values() if bound.keys() & set(d.dims or ())]
+        sizes = ", ".join(f"{symbol} = {size}" for symbol, size in bound.items())
+        message = (
+            f"the dynamic dimensions of {', '.join(map(str, dynamic))} are bound to"
+            f" {self.bound_to}: {sizes}"
+        )
+        help = "the artifact takes only the shapes it was compiled for; add others with --shapes"
+        return [*self.notes, diagnostic(Code.BOUND_DIMENSIONS, message, help=help)]
+
+
+def made_up(declared: DeclaredInput, shape: Shape, generator: torch.Generator) -> Tensor:
+    """Ones are valid as token ids, token types, lengths and masks alike."""
+    require_sane_shape(shape, f"input {declared.name}")
+    if declared.dtype.is_floating_point:
+        return torch.randn(shape, generator=generator).to(declared.dtype)
+    return torch.ones(shape, dtype=declared.dtype)
+
+
+def missing_operators(file: str, places: Iterable[Place], help: str) -> NpuccError:
+    places = list(places)
+    message = f"{count(len(places), 'node')} of {file} can't be imported"
+    return error(Code.NO_DEVICE, message, places=places, help=help)

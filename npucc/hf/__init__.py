@@ -1,0 +1,1 @@
+"""All that knows Hugging Face Transformers: checkpoints, processors, chat and sampling."""

@@ -1,0 +1,163 @@
+"""Loads a Hugging Face model by its id or from a folder."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from npucc.frontend.sources import Loaded, Weights, can_generate
+from npucc.hf import checkpoint, compressed_tensors
+from npucc.hf.dummy_inputs import DummyInputs
+from npucc.hf.meta_init import meta_init
+from npucc.options.choices import Task
+from npucc_ir.diagnostics import Code, NpuccError, describe, error
+
+
+def load(
+    source: str, weights: Weights, task: Task | None, make_inputs: bool, trust: bool
+) -> Loaded:
+    if Path(source).is_dir() and not (Path(source) / "config.json").is_file():
+        raise error(
+            Code.UNREADABLE_FILE, f"can't read {Path(source) / 'config.json'}: No such file"
+        )
+    checkpoint.require_shards_inside(Path(source))
+    with quiet():
+        try:
+            config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust)
+        except Exception as failure:
+            if "trust_remote_code" in str(failure):
+                raise _needs_trust(source) from None
+            message = (
+                f"{source} is no folder or Hugging Face model that can be read:"
+                f" {describe(failure, 200)}"
+            )
+            raise error(Code.BAD_SOURCE, message) from failure
+        try:
+            loaded = _load_model(source, _model_class(source, config, trust), config, weights)
+        except NpuccError:
+            raise
+        except Exception as failure:
+            message = f"can't load the model {source}: {describe(failure, 300)}"
+            help = "--dry-run needs only its config.json" if weights != "none" else ""
+            raise error(Code.BAD_SOURCE, message, help=help) from failure
+    loaded.generates = task != "forward" and make_inputs and can_generate(loaded.model)
+    if make_inputs and not loaded.generates:
+        loaded.kwargs = dummy_inputs_for(loaded.model, source).inputs()
+    return loaded
+
+
+def dummy_inputs_for(
+    model: Any, source: str, page: tuple[int, int] | None = None, whole_pictures: bool = False
+) -> DummyInputs:
+    takes_pictures = source and DummyInputs(model, None).takes("pixel_values")
+    processor = load_image_processor(source) if takes_pictures else None
+    if whole_pictures:
+        keep_pictures_whole(processor)
+    return DummyInputs(model, processor, page)
+
+
+def keep_pictures_whole(processor: Any) -> None:
+    """Some processors cut a picture into a dozen tiles, unless told not to."""
+    if hasattr(processor, "do_image_splitting"):
+        processor.do_image_splitting = False
+
+
+def load_tokenizer(source: str) -> Any:
+    """None if there is none. Without its files, Transformers would make up an empty one."""
+    try:
+        with quiet():
+            tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    except Exception:
+        return None
+    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
+
+
+def _needs_trust(source: str) -> NpuccError:
+    message = f"{source} is defined by Python code that comes with it, which can do anything"
+    return error(Code.UNSAFE_FILE, message, help="if you trust where it came from, pass --trust")
+
+
+def _load_model(source: str, cls: Any, config: Any, weights: Weights) -> Loaded:
+    quantized = compressed_tensors.quantization_of(config)
+    is_built_empty = weights == "none" or quantized is not None
+    model = (_empty(cls, config) if is_built_empty else _with_weights(source, cls, config)).eval()
+    loaded = Loaded(model, is_from_files=True)
+    if quantized is not None:
+        loaded.float_modules = compressed_tensors.ignored_modules(quantized, model)
+        if weights == "none":
+            loaded.loaders = compressed_tensors.promised(quantized, model)
+        else:
+            loaded.loaders = compressed_tensors.fill(
+                source, model, quantized, dequantize=weights == "whole"
+            )
+    elif weights == "streamed":
+        loaded.loaders = checkpoint.streamed_weights(source, model)
+    return loaded
+
+
+def _model_class(source: str, config: Any, trust: bool) -> Any:
+    remote = [c for auto, c in getattr(config, "auto_map", {}).items() if "AutoModel" in auto]
+    wanted = [each for each in remote if each.rpartition(".")[2] in (config.architectures or ())]
+    if remote and trust:
+        from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+        return get_class_from_dynamic_module((wanted or remote)[0], source)
+    if wanted and not hasattr(transformers, wanted[0].rpartition(".")[2]):
+        raise _needs_trust(source)
+    named = (getattr(transformers, name, None) for name in config.architectures or ())
+    by_type = (
+        mapping[type(config)]
+        for mapping in (
+            transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+            transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+            transformers.MODEL_MAPPING,
+        )
+        if type(config) in mapping
+    )
+    found = next(filter(None, named), None) or next(by_type, None)
+    if found is None:
+        raise LookupError(f"Transformers has no model class for {config.model_type}")
+    return found[0] if isinstance(found, tuple) else found
+
+
+def _with_weights(source: str, cls: Any, config: Any) -> Any:
+    model, loading = cls.from_pretrained(source, dtype="auto", output_loading_info=True)
+    if missing := sorted(loading["missing_keys"]):  # Transformers would fill them with noise
+        raise LookupError(f"the checkpoint lacks {len(missing)} weights, such as {missing[0]}")
+    return model
+
+
+def _empty(cls: Any, config: Any) -> Any:
+    with meta_init():
+        return cls._from_config(config)
+
+
+def load_image_processor(source: str) -> Any:
+    if Path(source).is_dir() and not any(Path(source).glob("*processor_config.json")):
+        return None
+    try:
+        from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+        with quiet():
+            return AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
+    except (OSError, ValueError, ImportError):
+        return None
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """npucc shows its own progress, and diagnoses what matters of Transformers' warnings."""
+    logging = transformers.utils.logging
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()

@@ -1,0 +1,1 @@
+"""The graph interpreter, and the float and integer kernels that it runs."""

@@ -1,0 +1,69 @@
+"""Any op as the NPU runs it: integer tensors in, and integer tensors out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npucc.artifact.manifest import Encoding, hands_codes_on
+from npucc.interp.integer_kernels import run_matrix_op
+from npucc.interp.integer_weight import IntegerWeight
+from npucc.interp.kernels import run_kernel
+from npucc.interp.quantized import Quantized, code_range, rounded
+from npucc.interp.torch_types import TORCH_DTYPES
+from npucc_ir import ops
+from npucc_ir.graph import Node
+
+
+def run_in_integers(
+    op: ops.Op, operands: Sequence[Any], encodings: Sequence[Encoding | None]
+) -> Sequence[Quantized | Tensor]:
+    """`encodings` has one for each float result, whose codes may come as floats."""
+    first, encoding = operands[0], encodings[0]
+    if not isinstance(first, Quantized) or encoding is None:
+        results = run_kernel(op, [_real(operand) for operand in operands])
+    elif op.unit is ops.Unit.MATRIX:
+        results = run_matrix_op(op, operands, encoding)
+    elif hands_codes_on(op):
+        moved = first.rearranged(_moved(op, first.codes, operands[1:]))
+        return (
+            moved
+            if moved.encoding is encoding or moved.encoding == encoding
+            else rounded(moved.real(), encoding),
+        )
+    elif isinstance(op, ops.Relu) and first.encoding == encoding and _is_never_negative(encoding):
+        return (first,)
+    else:
+        results = run_kernel(op, [_real(operand) for operand in operands])
+    return [
+        t if how is None else rounded(t, how) for t, how in zip(results, encodings, strict=True)
+    ]
+
+
+def _moved(op: ops.Op, codes: Tensor, indices: Sequence[Tensor]) -> Tensor:
+    if isinstance(op, ops.Cast):
+        return codes
+    if isinstance(op, ops.MaxPool):  # PyTorch pools narrow integers only in tiny pictures
+        return run_kernel(op, [codes.float()])[0].to(codes.dtype)
+    return run_kernel(op, [codes, *indices])[0]
+
+
+def look_up(node: Node, table: IntegerWeight, ids: Tensor) -> Tensor:
+    """An embedding on the host, whose table is stored in integers."""
+    if node.op != ops.Embedding(from_end=True) and ids.numel() and ids.min() < 0:
+        raise IndexError("index out of range in self")
+    rows = table.take(ids.reshape(-1).to(torch.int64)).real()
+    return rows.reshape(node.result.shape).to(TORCH_DTYPES[node.result.dtype])
+
+
+def _is_never_negative(encoding: Encoding) -> bool:
+    return encoding.zero_point == code_range(encoding.bits)[0] and encoding.below is None
+
+
+def _real(held: Quantized | Tensor) -> Tensor:
+    if isinstance(held, Quantized):
+        return held.real()
+    return held.float() if held.is_floating_point() else held

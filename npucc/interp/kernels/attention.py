@@ -1,0 +1,137 @@
+"""Kernels of attention, which touches only what its ranges make visible, and of RoPE."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from npucc.interp.kernels.registry import kernel
+from npucc.interp.torch_types import widened
+from npucc_ir import ops
+
+# Smaller blocks skip more of a causal triangle; larger ones make better matrix products.
+_BLOCK_ROWS = 256
+
+
+class _Block(NamedTuple):
+    queries: slice
+    keys: slice
+    ranges: tuple[ops.Range, ...]
+
+    def hidden(self) -> Tensor | None:
+        """The pairs inside this block that no range makes visible."""
+        if len(self.ranges) == 1 and not (self.ranges[0].causal or self.ranges[0].sliding):
+            return None
+        query = torch.arange(self.queries.start, self.queries.stop)[:, None]
+        key = torch.arange(self.keys.start, self.keys.stop)
+        visible = torch.zeros(len(query), len(key), dtype=torch.bool)
+        for q0, q1, k0, k1, causal, sliding in self.ranges:
+            visible |= (key >= k0 + sliding * (query - q0)) & (key < k1 - causal * (q1 - 1 - query))
+        return ~visible
+
+
+@lru_cache(maxsize=64)
+def _blocks(ranges: tuple[ops.Range, ...]) -> list[_Block]:
+    edges = sorted({edge for each in ranges for edge in each[:2]})
+    blocks = []
+    for first, last in pairwise(edges):
+        active = tuple(each for each in ranges if each.query_start <= first < each.query_stop)
+        for start in range(first, last, _BLOCK_ROWS) if active else ():
+            stop = min(start + _BLOCK_ROWS, last)
+            low = min(r.key_start + r.sliding * (start - r.query_start) for r in active)
+            high = max(r.key_stop - r.causal * (r.query_stop - stop) for r in active)
+            blocks.append(_Block(slice(start, stop), slice(low, high), active))
+    return blocks
+
+
+def _shared_heads_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` where each head of `b` serves a run of `a`'s heads, without copying it."""
+    batch, heads, rows, width = a.shape
+    stacked = a.reshape(batch, b.shape[1], heads // b.shape[1] * rows, width)
+    return (stacked @ b).reshape(batch, heads, rows, b.shape[3])
+
+
+def attend(
+    op: ops.Attention,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    encode_weights: Callable[[Tensor], Tensor] = lambda weights: weights,
+) -> Tensor:
+    """The integer kernel passes whole numbers, its own `scale`, and a way to round the weights."""
+    heads_shared = q.shape[1] // k.shape[1]
+    if op.blind == "mean":
+        for_blind = v.mean(2, keepdim=True) * encode_weights(v.new_ones(1))
+        for_blind = for_blind.repeat_interleave(heads_shared, 1)
+    else:
+        for_blind = v.new_tensor(0.0 if op.blind == "zeros" else math.nan)
+    result = for_blind.expand(*q.shape[:3], v.shape[3]).clone(memory_format=torch.contiguous_format)
+    if mask is not None:
+        mask = mask.expand(-1, -1, q.shape[2], k.shape[2])
+    for block in _blocks(op.ranges):
+        scores = _shared_heads_matmul(q[:, :, block.queries], k[:, :, block.keys].mT).mul_(scale)
+        if op.softcap is not None:
+            scores = scores.div_(op.softcap).tanh_().mul_(op.softcap)
+        if (hidden := block.hidden()) is not None:
+            scores.masked_fill_(hidden, -math.inf)
+        if mask is not None:
+            part = mask[:, :, block.queries, block.keys]
+            is_boolean = part.dtype is torch.bool
+            scores = scores.masked_fill_(~part, -math.inf) if is_boolean else scores.add_(part)
+        mixed = _shared_heads_matmul(encode_weights(scores.softmax(-1)), v[:, :, block.keys])
+        if mask is not None:
+            mixed = torch.where(scores.amax(-1, keepdim=True) == -math.inf, for_blind, mixed)
+        result[:, :, block.queries] = mixed
+    return result
+
+
+@kernel(ops.Attention)
+def attention(
+    op: ops.Attention, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None
+) -> Tensor:
+    return attend(op, widened(q), widened(k), widened(v), mask, op.scale).to(q.dtype)
+
+
+def over_cache(
+    op: ops.CachedAttention,
+    operands: Sequence[Tensor],
+    attend_to: Callable[[ops.Attention, Tensor, Tensor, Tensor], Tensor],
+) -> Tensor:
+    """The one kernel that writes to operands. Padding tokens past the cache's end give zeros."""
+    q, k, v, offset, keys, values = operands
+    start, queries = int(offset), q.shape[2]
+    if not 0 <= start < keys.shape[2]:
+        raise IndexError(f"offset {start} is outside the cache of {keys.shape[2]} tokens")
+    if (spare := start + queries - keys.shape[2]) > 0:
+        inside = over_cache(
+            op, [*(each[:, :, :-spare] for each in (q, k, v)), *operands[3:]], attend_to
+        )
+        return torch.nn.functional.pad(inside, (0, 0, 0, spare))
+    stop = start + queries
+    keys[:, :, start:stop], values[:, :, start:stop] = k, v
+    return attend_to(op.at(start, queries), q, keys[:, :, :stop], values[:, :, :stop])
+
+
+@kernel(ops.CachedAttention)
+def cached_attention(op: ops.CachedAttention, *operands: Tensor) -> Tensor:
+    return over_cache(op, operands, attention)
+
+
+@kernel(ops.Rope)
+def rope(op: ops.Rope, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    width = cos.shape[-1]
+    before, part, after = x.split([op.offset, width, x.shape[-1] - op.offset - width], -1)
+    if op.interleaved:
+        rotated = torch.stack([-part[..., 1::2], part[..., 0::2]], -1).flatten(-2)
+    else:
+        rotated = torch.cat([-part[..., width // 2 :], part[..., : width // 2]], -1)
+    turned = part * cos + rotated * sin
+    return turned if width == x.shape[-1] else torch.cat([before, turned, after], -1)

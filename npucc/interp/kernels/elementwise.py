@@ -1,0 +1,117 @@
+"""Kernels of the elementwise ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from npucc.interp.kernels.registry import kernel
+from npucc.interp.torch_types import TORCH_DTYPES
+from npucc_ir import ops
+
+_WITHOUT_ATTRIBUTES: dict[type[ops.Op], Callable[..., Tensor]] = {
+    ops.Abs: torch.abs,
+    ops.Neg: torch.neg,
+    ops.Ceil: torch.ceil,
+    ops.Floor: torch.floor,
+    ops.Reciprocal: torch.reciprocal,
+    ops.Sqrt: torch.sqrt,
+    ops.Rsqrt: torch.rsqrt,
+    ops.Exp: torch.exp,
+    ops.Log: torch.log,
+    ops.Erf: torch.erf,
+    ops.Sin: torch.sin,
+    ops.Cos: torch.cos,
+    ops.Relu: torch.relu,
+    ops.Sigmoid: torch.sigmoid,
+    ops.Tanh: torch.tanh,
+    ops.Silu: F.silu,
+    ops.Mish: F.mish,
+    ops.Hardswish: F.hardswish,
+    ops.Hardsigmoid: F.hardsigmoid,
+    ops.LogSigmoid: F.logsigmoid,
+    ops.And: torch.logical_and,
+    ops.Or: torch.logical_or,
+    ops.Xor: torch.logical_xor,
+    ops.Not: torch.logical_not,
+    ops.Where: torch.where,
+}
+_ARITHMETIC: dict[type[ops.Op], Callable[[Tensor, Tensor], Tensor]] = {
+    ops.Add: torch.add,
+    ops.Sub: torch.sub,
+    ops.Mul: torch.mul,
+    ops.Div: torch.div,
+    ops.Maximum: torch.maximum,
+    ops.Minimum: torch.minimum,
+}
+_RELATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    name: getattr(torch, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")
+}
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "sigmoid": torch.sigmoid,
+    "relu": torch.relu,
+    "tanh": torch.tanh,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+}
+
+
+@kernel(*_WITHOUT_ATTRIBUTES)
+def plain(op: ops.Op, *operands: Tensor) -> Tensor:
+    return _WITHOUT_ATTRIBUTES[type(op)](*operands)
+
+
+@kernel(*_ARITHMETIC)
+def arithmetic(op: ops.Binary, a: Tensor, b: Tensor) -> Tensor:
+    return _ARITHMETIC[type(op)](a, b).to(a.dtype)
+
+
+@kernel(ops.Compare)
+def compare(op: ops.Compare, a: Tensor, b: Tensor) -> Tensor:
+    return _RELATIONS[op.relation](a, b.to(a.dtype))
+
+
+@kernel(ops.Gelu)
+def gelu(op: ops.Gelu, x: Tensor) -> Tensor:
+    if op.approximate == "sigmoid":
+        return x * torch.sigmoid(1.702 * x)
+    return F.gelu(x, approximate=op.approximate)
+
+
+@kernel(ops.Glu)
+def glu(op: ops.Glu, gate: Tensor, value: Tensor) -> Tensor:
+    return ACTIVATIONS[op.activation](gate) * value
+
+
+@kernel(ops.LeakyRelu)
+def leaky_relu(op: ops.LeakyRelu, x: Tensor) -> Tensor:
+    return F.leaky_relu(x, op.slope)
+
+
+@kernel(ops.Elu)
+def elu(op: ops.Elu, x: Tensor) -> Tensor:
+    return F.elu(x, op.alpha)
+
+
+@kernel(ops.Softplus)
+def softplus(op: ops.Softplus, x: Tensor) -> Tensor:
+    return F.softplus(x, op.beta, op.threshold)
+
+
+@kernel(ops.Clip)
+def clip(op: ops.Clip, x: Tensor) -> Tensor:
+    return torch.clamp(x, op.low, op.high)
+
+
+@kernel(ops.Pow)
+def power(op: ops.Pow, x: Tensor) -> Tensor:
+    return torch.pow(x, op.exponent)
+
+
+@kernel(ops.Cast)
+def cast(op: ops.Cast, x: Tensor) -> Tensor:
+    return x.to(TORCH_DTYPES[op.dtype])

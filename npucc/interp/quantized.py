@@ -1,0 +1,86 @@
+"""Integer tensors with their encodings, as the NPU holds them."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from npucc.artifact.manifest import Encoding
+from npucc.core.numerics import MASK_SENTINEL, SENTINEL
+
+CODE_DTYPES = {8: torch.int8, 16: torch.int16, 32: torch.int32}
+ROW_SCALE_RANGE = (1e-30, 1e30)  # so that a row of zeros or infinities still has a scale
+
+
+class Quantized(NamedTuple):
+    codes: Tensor
+    encoding: Encoding
+    row_scales: Tensor | None = None  # if the encoding is per token; the last axis has size 1
+    known: Tensor | None = None  # `real`, if it is a constant's
+
+    def centred(self, dtype: torch.dtype = torch.float64) -> Tensor:
+        """The whole numbers that the scale multiplies. Sums of their products are exact in f64."""
+        return self.codes.to(dtype, copy=True).sub_(number(self.encoding.zero_point, dtype))
+
+    def real(self) -> Tensor:
+        if self.known is not None:
+            return self.known
+        encoding = self.encoding
+        scale = number(encoding.scale) if self.row_scales is None else self.row_scales
+        values = self.centred(torch.float32).mul_(scale)
+        if encoding.below is None and encoding.above is None:
+            return values
+        lowest, highest = code_range(encoding.bits)
+        if encoding.below is not None:
+            values.masked_fill_(self.codes == lowest, encoding.below)
+        if encoding.above is not None:
+            values.masked_fill_(self.codes == highest, encoding.above)
+        return values
+
+    def rearranged(self, codes: Tensor) -> Quantized:
+        """The same numbers in other places. With a scale for each token, rows stay whole."""
+        scales = None if self.row_scales is None else self.row_scales.reshape(*codes.shape[:-1], 1)
+        return Quantized(codes, self.encoding, scales)
+
+
+def code_range(bits: int) -> tuple[int, int]:
+    return -(1 << bits - 1), (1 << bits - 1) - 1
+
+
+def sentinel_threshold(sentinel: float) -> float:
+    """How far out a value must be to count as the sentinel rather than as one that saturates."""
+    return max(MASK_SENTINEL, sentinel) if sentinel < 0 else min(SENTINEL, sentinel)
+
+
+@lru_cache(maxsize=1 << 16)
+def number(value: float, dtype: torch.dtype = torch.float32) -> Tensor:
+    """PyTorch would make a tensor of a Python number at every use, and convert it."""
+    return torch.tensor(value, dtype=dtype, device="cpu")
+
+
+def rounded(x: Tensor, encoding: Encoding) -> Quantized:
+    """The codes, still as floats: storing them converts them."""
+    lowest, highest = code_range(encoding.bits)
+    wide = x.double() if encoding.bits > 16 else x.float()
+    row_scales = None
+    if encoding.per_token:
+        row_scales = wide.abs().amax(-1, keepdim=True).div_(highest).clamp_(*ROW_SCALE_RANGE)
+        codes = wide / row_scales
+    else:
+        codes = torch.add(number(encoding.zero_point, wide.dtype), wide, alpha=1 / encoding.scale)
+    codes.round_().clamp_(
+        lowest + (encoding.below is not None), highest - (encoding.above is not None)
+    )
+    if encoding.below is not None:
+        codes.masked_fill_(wide <= sentinel_threshold(encoding.below), lowest)
+    if encoding.above is not None:
+        codes.masked_fill_(wide >= sentinel_threshold(encoding.above), highest)
+    return Quantized(codes, encoding, row_scales)
+
+
+def quantize(x: Tensor, encoding: Encoding) -> Quantized:
+    codes, _, row_scales, _ = rounded(x, encoding)
+    return Quantized(codes.to(CODE_DTYPES[encoding.bits]), encoding, row_scales)

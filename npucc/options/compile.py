@@ -1,0 +1,149 @@
+"""The options of a compilation. Each is a flag of `npucc compile` and a keyword of `compile`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+
+from npucc.core.devices import HOST, device_name
+from npucc.options.choices import Allocator
+from npucc.options.entry_points import EntryOptions, split_selectors
+from npucc.options.quantization import QuantizationOptions, any_case, one_or_many
+from npucc_ir.diagnostics import Code, count, error
+from npucc_targets.cost import CostModel
+from npucc_targets.schema import Target
+
+
+class Pin(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    selector: str
+    device: str  # host, npu:N, or npu for any chip
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, device: str) -> str:
+        device = device.strip().lower()
+        if not re.fullmatch(r"host|npu(:(0|[1-9][0-9]*))?", device):
+            raise ValueError(
+                f"there is no device {device}; the devices are host, npu:N, and npu for any chip"
+            )
+        return device
+
+    def allows(self, device: int) -> bool:
+        return self.device == device_name(device) or (self.device == "npu" and device != HOST)
+
+    def __str__(self) -> str:
+        return f"{self.selector}={self.device}"
+
+
+class Tie(BaseModel):
+    """All the nodes that the selectors match share one device."""
+
+    model_config = ConfigDict(frozen=True)
+
+    selectors: Annotated[tuple[str, ...], Field(min_length=1)]
+
+    def __str__(self) -> str:
+        return ",".join(self.selectors)
+
+
+class Options(EntryOptions, QuantizationOptions):
+    """Everything that shapes an artifact, and is recorded in it. No paths belong here."""
+
+    allocator: Annotated[Allocator, BeforeValidator(any_case)] = "optimal"
+    pin: tuple[Pin, ...] = ()
+    tie: tuple[Tie, ...] = ()
+    chips: Annotated[int, Field(ge=1, le=64)] = 1
+    max_segments: Annotated[int, Field(ge=1)] | None = None
+    core_mode: Annotated[str | None, BeforeValidator(any_case)] = None
+    strict: bool = False
+    disable_fold: Annotated[tuple[str, ...], BeforeValidator(one_or_many)] = ()
+    drop_float_round_trips: bool = False
+
+    @field_validator("pin", mode="before")
+    @classmethod
+    def _pins(cls, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return [{"selector": selector, "device": device} for selector, device in value.items()]
+        pins = one_or_many(value)
+        return (
+            [_parse_pin(p) if isinstance(p, str) else p for p in pins]
+            if isinstance(pins, Iterable)
+            else pins
+        )
+
+    @field_validator("tie", mode="before")
+    @classmethod
+    def _ties(cls, value: Any) -> Any:
+        ties = one_or_many(value)
+        return [_parse_tie(each) for each in ties] if isinstance(ties, list | tuple) else ties
+
+    @property
+    def selectors(self) -> list[tuple[str, str]]:
+        """Each with the option that it belongs to."""
+        return [
+            *(("pin", pin.selector) for pin in self.pin),
+            *(("tie", selector) for tie in self.tie for selector in tie.selectors),
+            *(("ignore", selector) for selector in self.ignore),
+            *(("override", override.select) for override in self.override),
+        ]
+
+    def with_only(self, is_kept: Callable[[str], bool]) -> Options:
+        """Without the other selectors, which are for other entry points."""
+        ties = (tuple(filter(is_kept, tie.selectors)) for tie in self.tie)
+        kept = {
+            "pin": tuple(pin for pin in self.pin if is_kept(pin.selector)),
+            "tie": tuple(Tie(selectors=selectors) for selectors in ties if selectors),
+            "ignore": tuple(filter(is_kept, self.ignore)),
+            "override": tuple(each for each in self.override if is_kept(each.select)),
+        }
+        return self.model_copy(update=kept)
+
+    def cost_model(self, target: Target) -> CostModel:
+        """The costs on `target`, which must offer what these options ask for."""
+        mode = self.core_mode or next(iter(target.core_modes))
+        if mode not in target.core_modes:
+            help = f"it has {', '.join(target.core_modes)}"
+            raise error(Code.BAD_OPTION, f"{target.name} has no core mode {mode}", help=help)
+        weight_bits, activation_bits = self.precision
+        offered = target.precisions
+        if weight_bits not in offered.weight_bits or activation_bits not in offered.activation_bits:
+            help = (
+                f"its weights have {list(offered.weight_bits)} bits, its activations"
+                f" {list(offered.activation_bits)}"
+            )
+            raise error(Code.BAD_OPTION, f"{target.name} can't run {self.quant}", help=help)
+        for each in self.override:
+            if not (
+                {each.weight_bits} <= {None, *offered.weight_bits}
+                and {each.activation_bits} <= {None, *offered.activation_bits}
+            ):
+                raise error(Code.BAD_OPTION, f"{target.name} can't run the override of {each}")
+        if self.dynamic_activations and not offered.dynamic_activations:
+            raise error(
+                Code.BAD_OPTION, f"{target.name} has no dynamic activations: its scales are fixed"
+            )
+        if target.max_chips and self.chips > target.max_chips.value:
+            most = count(int(target.max_chips.value), "chip")
+            raise error(Code.BAD_OPTION, f"{target.name} has {most}, not {self.chips}")
+        for pin in self.pin:
+            if not any(pin.allows(device) for device in range(1 + self.chips)):
+                message = f"--pin {pin} names a chip that isn't there with --chips {self.chips}"
+                raise error(Code.BAD_OPTION, message, help="chips are numbered from npu:0")
+        return CostModel(target, mode)
+
+
+def _parse_tie(tie: Any) -> Any:
+    tie = split_selectors(tie) if isinstance(tie, str) else tie
+    return {"selectors": tie} if isinstance(tie, list | tuple) else tie
+
+
+def _parse_pin(text: str) -> dict[str, str]:
+    selector, _, device = text.rpartition("=")
+    if not selector.strip():
+        raise ValueError("a pin is SELECTOR=DEVICE, such as encoder.layer.0=host")
+    return {"selector": selector.strip(), "device": device}

@@ -1,0 +1,172 @@
+"""All settings of a compilation: from flags or keywords, then a config file, then a preset."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, ByteSize, Field, ValidationError
+
+from npucc.options.compile import Options
+from npucc.options.quantization import Override, any_case
+from npucc.util.text_files import read_text
+from npucc_ir.diagnostics import Code, NpuccError, describe, did_you_mean, error
+from npucc_ir.limits import MAX_NESTING, MAX_SETTINGS, MAX_TEXT_BYTES, require_within
+
+RANDOM = "random"  # in place of calibration data
+
+_Text = Annotated[str, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
+
+
+class Config(Options):
+    """The options, and the settings that an artifact doesn't record: paths and resources."""
+
+    target: _Text = "aries-rb"
+    inputs: Path | None = None
+    calibration: Any = None  # a path, "random", or an iterable of samples
+    output: Path | None = None
+    dump_ir: Path | None = None
+    plugin: Annotated[
+        tuple[_Text, ...],
+        BeforeValidator(lambda v: (v,) if isinstance(v, str | os.PathLike) else v),
+    ] = ()
+    dry_run: bool = False
+    trust: bool = False  # a source may run code of its own
+    device: Annotated[
+        str, BeforeValidator(lambda v: any_case(str(v))), Field(pattern=r"^(cpu|cuda(:\d+)?)$")
+    ] = "cpu"
+    memory_limit: Annotated[ByteSize, Field(gt=0)] | None = None
+
+    @staticmethod
+    def of(
+        config: Config | Mapping[str, Any] | str | os.PathLike[str] | None = None, **given: Any
+    ) -> Config:
+        """With a diagnosed error for a bad setting."""
+        stated: Mapping[str, Any] = {}
+        where = ""
+        if isinstance(config, Config):
+            stated = {name: getattr(config, name) for name in config.model_fields_set}
+        elif isinstance(config, Mapping):
+            stated = _respelled(config, "the config")
+        elif config is not None:
+            stated, where = _read(Path(config)), f"{os.fspath(config)}: "
+        given = {name: value for name, value in given.items() if value is not None}
+        settings = {name: value for name, value in stated.items() if value is not None} | given
+        try:
+            return Config(**settings)
+        except ValidationError as failure:
+            raise _bad_setting(
+                failure, settings, {name: where for name in stated if name not in given}
+            ) from None
+
+    @property
+    def options(self) -> Options:
+        return Options(
+            **{
+                name: getattr(self, name)
+                for name in self.model_fields_set & Options.model_fields.keys()
+            }
+        )
+
+    @property
+    def has_real_data(self) -> bool:
+        return self.calibration is not None and not (
+            isinstance(self.calibration, str) and self.calibration == RANDOM
+        )
+
+
+def _bad_setting(
+    failure: ValidationError, settings: Mapping[str, Any], places: Mapping[str, str]
+) -> NpuccError:
+    faults = failure.errors()
+    fault = next((each for each in faults if each["type"] == "extra_forbidden"), faults[0])
+    if not fault["loc"]:
+        return error(Code.BAD_OPTION, fault["msg"].removeprefix("Value error, "))
+    name, last = str(fault["loc"][0]), str(fault["loc"][-1])
+    where = places.get(name, "")
+    if fault["type"] == "extra_forbidden":
+        known = Override.model_fields if len(fault["loc"]) > 1 else Config.model_fields
+        help = did_you_mean(last, known) or f"the options are {', '.join(known)}"
+        return error(Code.BAD_OPTION, f"{where}there is no option {last}", help=help)
+    problem = fault["msg"].removeprefix("Value error, ")
+    if name == "device":
+        problem = "it must be cpu or cuda"
+    elif last != name and last in Override.model_fields:
+        problem = f"{last}: {problem}"
+    return error(Code.BAD_OPTION, f"{where}bad {name} {settings[name]!r}: {problem}")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    import yaml
+
+    parsers: dict[str, Any] = {
+        ".toml": tomllib.loads,
+        ".json": json.loads,
+        ".yaml": yaml.safe_load,
+        ".yml": yaml.safe_load,
+    }
+    if path.suffix.lower() not in parsers:
+        raise error(
+            Code.BAD_OPTION, f"{path} is not a config file", help=f"use {', '.join(parsers)}"
+        )
+    text = read_text(path, MAX_TEXT_BYTES)
+    try:
+        stated = parsers[path.suffix.lower()](text)
+    except (ValueError, RecursionError, yaml.YAMLError) as failure:
+        raise error(Code.BAD_OPTION, f"can't parse {path}: {describe(failure, 200)}") from None
+    _require_small(stated, path)
+    if not isinstance(stated, dict | None):
+        raise error(Code.BAD_OPTION, f"{path} must map options to their values")
+    return _beside(_respelled(stated or {}, str(path)), path.parent)
+
+
+def _require_small(stated: Any, path: Path) -> None:
+    """YAML's aliases let a few lines stand for billions of values, or for themselves."""
+    level, values = [stated], 0
+    for depth in itertools.count():
+        parts = [
+            x.values() if isinstance(x, dict) else x for x in level if isinstance(x, list | dict)
+        ]
+        values += sum(map(len, parts))
+        require_within(values, MAX_SETTINGS, f"values in {path}")
+        require_within(depth, MAX_NESTING, f"levels of nesting in {path}")
+        if not (level := [each for part in parts for each in part]):
+            return
+
+
+def _respelled(stated: Mapping[Any, Any], where: str) -> dict[str, Any]:
+    """A key may be spelt as its flag is, and one that takes many may be plural."""
+    settings: dict[str, Any] = {}
+    for key, value in stated.items():
+        name = re.sub(r"[-\s]+", "_", str(key).strip().lower())
+        if name in ("pins", "ties", "overrides", "plugins", "disable_folds", "image_sizes"):
+            name = name[:-1]
+        if name in settings:
+            raise error(Code.BAD_OPTION, f"{where} sets {name} twice")
+        settings[name] = value
+    return settings
+
+
+def _beside(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Paths in a file are relative to that file."""
+
+    def located(name: str, value: Any) -> Any:
+        if isinstance(value, list) and name in ("plugin", "calibration"):
+            return [
+                Path(found) if name == "calibration" and isinstance(found, str) else found
+                for found in (located(name, each) for each in value)
+            ]
+        is_path = isinstance(value, str) and (
+            name in ("inputs", "output", "dump_ir")
+            or (name == "calibration" and value != RANDOM)
+            or (name in ("target", "plugin") and value.lower().endswith((".toml", ".py", ".so")))
+        )
+        return str(folder / os.path.expanduser(value)) if is_path else value
+
+    return {name: located(name, value) for name, value in settings.items()}

@@ -1,0 +1,109 @@
+"""The options that say which entry points an artifact has."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, model_validator
+
+from npucc.options.choices import Task, WindowAttention
+from npucc.options.quantization import any_case, one_or_many
+
+_FOR_GENERATING = (
+    "max_context",
+    "prefill_chunk",
+    "decode_window",
+    "window_attention",
+    "image_size",
+)
+
+
+def _sizes(text: Any) -> Any:
+    return re.split(r"\s*[xX\u00d7]\s*", text.strip()) if isinstance(text, str) else text
+
+
+def _is_numbers(given: Any) -> bool:
+    return (
+        isinstance(given, list | tuple) and bool(given) and all(isinstance(n, int) for n in given)
+    )
+
+
+def _each(given: Any) -> Any:
+    return [given] if isinstance(given, str | int | Mapping) or _is_numbers(given) else given
+
+
+def _images(given: Any) -> Any:
+    """WIDTHxHEIGHT, or one number for a square. Sizes joined by commas are encoded in one call."""
+    images = given.split(",") if isinstance(given, str) else _each(given)
+    sizes = ([size] if isinstance(size, int) else _sizes(size) for size in images)
+    return [[*size, *size] if len(size) == 1 else size for size in sizes]
+
+
+def _shapes(given: Any) -> Any:
+    """NAME=1x3x224x224, joined by commas for several inputs. The first input needs no name."""
+    if isinstance(given, str):
+        given = {
+            name.strip(): sizes
+            for name, _, sizes in (part.rpartition("=") for part in given.split(","))
+        }
+    given = {"": given} if _is_numbers(given) else given
+    return (
+        {name: _sizes(sizes) for name, sizes in given.items()}
+        if isinstance(given, Mapping)
+        else given
+    )
+
+
+def split_selectors(text: str) -> list[str]:
+    """At commas, except inside a pattern's brackets."""
+    return [part.strip() for part in re.split(r",(?![^{\[]*[}\]])", text)]
+
+
+def _selectors(given: Any) -> Any:
+    given = one_or_many(given)
+    if not (isinstance(given, list | tuple) and all(isinstance(each, str) for each in given)):
+        return given
+    return [selector for each in given for selector in split_selectors(each)]
+
+
+Images = Annotated[tuple[tuple[PositiveInt, PositiveInt], ...], BeforeValidator(_images)]
+Shapes = Annotated[dict[str, tuple[PositiveInt, ...]], BeforeValidator(_shapes)]
+
+
+class EntryOptions(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    task: Annotated[Task | None, BeforeValidator(any_case)] = None
+    shapes: Annotated[tuple[Shapes, ...], BeforeValidator(_each)] = ()
+    outputs: Annotated[tuple[str, ...], BeforeValidator(_selectors)] = ()
+    max_context: Annotated[int, Field(ge=2, le=1 << 24)] | None = None
+    prefill_chunk: Annotated[int, Field(ge=1, le=8192)] = 64
+    decode_window: Annotated[int, Field(ge=2, le=8192)] | None = None
+    window_attention: Annotated[WindowAttention, BeforeValidator(any_case)] = "causal"
+    image_size: Annotated[tuple[Images, ...], BeforeValidator(_each)] = ()
+
+    @model_validator(mode="after")
+    def _for_one_task(self) -> Self:
+        if self._asked_of_generating and (self.shapes or self.outputs or self.task == "forward"):
+            flag = self._asked_of_generating[0].replace("_", "-")
+            other = "--shapes" if self.shapes else "--outputs" if self.outputs else "--task forward"
+            raise ValueError(f"--{flag} is for generating, and doesn't go with {other}")
+        return self
+
+    @property
+    def _asked_of_generating(self) -> list[str]:
+        changed = [
+            name
+            for name in _FOR_GENERATING
+            if getattr(self, name) != type(self).model_fields[name].default
+        ]
+        return changed + ["task generate"] * (self.task == "generate")
+
+    @property
+    def wanted_task(self) -> Task | None:
+        """None if nothing that was given implies one."""
+        if self._asked_of_generating:
+            return "generate"
+        return "forward" if self.shapes or self.outputs else self.task

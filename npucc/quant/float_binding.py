@@ -1,0 +1,85 @@
+"""Binds nodes to their float constants, for a sweep."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from npucc.interp.const_eval import evaluate
+from npucc.interp.kernels import run_kernel
+from npucc.interp.torch_types import TORCH_DTYPES, widened
+from npucc.quant.resources import Resources
+from npucc.quant.sweep import Bound, variables
+from npucc.quant.weight_rows import WeightRows
+from npucc_ir import ops
+from npucc_ir.graph import Node, Value
+
+
+def is_weighted_linear(node: Node) -> bool:
+    if not isinstance(node.op, ops.Linear) or not node.result.dtype.is_float:
+        return False
+    x, *constants = node.operands
+    is_narrow = x.dtype.bits <= 32
+    return is_narrow and not x.is_constant and all(each.is_constant for each in constants)
+
+
+def with_constants(
+    node: Node, constant: Callable[[int], Any]
+) -> Callable[[Sequence[Any]], list[Any]]:
+    """What puts the node's constants, made once, among its other operands."""
+    made = {n: constant(n) for n, value in enumerate(node.operands) if value.is_constant}
+
+    def merged(others: Sequence[Any]) -> list[Any]:
+        rest = iter(others)
+        return [made[n] if n in made else next(rest) for n in range(len(node.operands))]
+
+    return merged
+
+
+def bind_float(node: Node, resources: Resources) -> Bound:
+    """In at least 32 bits, which a CPU does faster than 16, and which is the truer reference."""
+    if is_weighted_linear(node):
+        return _bind_linear(node, resources)
+    is_offloaded = isinstance(node.op, ops.Convolution | ops.Matmul) and node.result.dtype.is_float
+
+    def placed(value: Value, tensor: Tensor) -> Tensor:
+        if isinstance(node.op, ops.Opaque | ops.Guard):
+            return tensor.to(TORCH_DTYPES[value.dtype])
+        if isinstance(node.op, ops.Move):  # a large table is not worth a copy
+            return tensor
+        return widened(tensor).to(resources.device if is_offloaded else "cpu")
+
+    merged = with_constants(node, lambda n: placed(node.operands[n], evaluate(node.operands[n])))
+
+    def run(operands: Sequence[Tensor]) -> Sequence[Tensor]:
+        results = run_kernel(node.op, merged([*map(placed, variables(node), operands)]))
+        return [widened(result).cpu() for result in results]
+
+    return run
+
+
+def _bind_linear(node: Node, resources: Resources) -> Bound:
+    weight, device = WeightRows(node.operands[1]), resources.device
+    bias = [evaluate(each).to(device, torch.float32) for each in node.operands[2:]]
+
+    def block(number: int) -> Tensor:
+        return weight.read(weight.blocks[number]).to(device)
+
+    read = cache(block) if len(weight.blocks) == 1 else block
+
+    def run(operands: Sequence[Tensor]) -> Sequence[Tensor]:
+        x = operands[0].to(device, torch.float32)
+
+        def outputs(number: int) -> Tensor:
+            part = F.linear(x, read(number), *(each[weight.blocks[number]] for each in bias))
+            return part.cpu()
+
+        parts = list(resources.map(outputs, range(len(weight.blocks))))
+        return (parts[0] if len(parts) == 1 else torch.cat(parts, -1),)
+
+    return run

@@ -1,0 +1,101 @@
+"""Applies ignores and overrides to the graph. No weight's value is read."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from npucc.color.precision import PrecisionPlan, encoding_leaders
+from npucc.core.selectors import select
+from npucc.options.compile import Options
+from npucc.quant.weight_rows import quantized_source
+from npucc_ir import ops
+from npucc_ir.graph import Graph, Node, Value
+
+WeightKey = tuple[Value, int]  # a weight, and its axis of output channels
+
+
+class WeightSettings(NamedTuple):
+    bits: int
+    group_size: int
+    gptq: bool | None
+
+
+@dataclass(frozen=True)
+class QuantPlan:
+    precisions: PrecisionPlan
+    weights: dict[Node, WeightSettings]
+    tables: set[Node]  # the embeddings whose tables are stored in integers
+    observers: dict[Value, str]  # those that an override sets
+
+
+def weight_keys(node: Node) -> list[WeightKey]:
+    axes = {0: 0} if isinstance(node.op, ops.Embedding) else node.op.weight_axes
+    operands = ((node.operands[index], axis) for index, axis in axes.items())
+    return [(value, axis) for value, axis in operands if value.is_constant and value.dtype.is_float]
+
+
+def plan_precisions(
+    graph: Graph, options: Options, float_modules: Collection[str], in_float: Mapping[Node, str]
+) -> QuantPlan:
+    """A later override wins. `float_modules` are those that a quantized checkpoint left alone."""
+    nodes = graph.nodes
+    ignored = dict(in_float) | {
+        node: "by the checkpoint's ignore list"
+        for node in (nodes if float_modules else ())
+        if weight_keys(node) and any(site.module in float_modules for site in node.origin.sites())
+    }
+    for selector in options.ignore:
+        ignored |= dict.fromkeys(select(nodes, selector), f"by --ignore {selector}")
+
+    leaders = encoding_leaders(nodes) if options.override else {}
+    by_node: dict[Node, dict[str, Any]] = defaultdict(dict)
+    by_leader: dict[Value, dict[str, Any]] = defaultdict(dict)
+    for override in options.override:
+        settings = override.settings
+        for node in select(nodes, override.select):
+            by_node[node] |= settings
+            for value in (*node.operands, *node.results):
+                if value in leaders:
+                    by_leader[leaders[value]] |= settings
+
+    def of_values(setting: str) -> dict[Value, Any]:
+        found = ((value, by_leader[leader].get(setting)) for value, leader in leaders.items())
+        return {value: given for value, given in found if given is not None}
+
+    kept = [node for node in nodes if node not in ignored and weight_keys(node)]
+    lookups = {node for node in kept if isinstance(node.op, ops.Embedding)}
+    tables = {
+        n for n in lookups if options.embedding_bits != "float" or "weight_bits" in by_node[n]
+    }
+    layers = [node for node in kept if node in tables or node not in lookups]
+    by_weight = _weight_settings(layers, by_node, options)
+    weights = {node: by_weight[weight_keys(node)[0]] for node in layers}
+    weight_bits = {node: settings.bits for node, settings in weights.items()}
+    precisions = PrecisionPlan(
+        options.precision, of_values("activation_bits"), weight_bits, ignored
+    )
+    return QuantPlan(precisions, weights, tables, of_values("observer"))
+
+
+def _weight_settings(
+    layers: Iterable[Node], overrides: dict[Node, dict[str, Any]], options: Options
+) -> dict[WeightKey, WeightSettings]:
+    """A shared weight is stored once: as an override says, or else as its widest user wants."""
+    wishes: dict[WeightKey, list[tuple[bool, WeightSettings]]] = defaultdict(list)
+    for node in layers:
+        own, is_table = overrides[node], isinstance(node.op, ops.Embedding)
+        default = options.embedding_bits if is_table else options.precision.weight_bits
+        for key in weight_keys(node):
+            given = quantized_source(key[0])
+            settings = WeightSettings(
+                given.bits if given else own.get("weight_bits", default),
+                own.get("group_size", options.group_size),
+                own.get("gptq", options.gptq),
+            )
+            wishes[key].append((bool(own.keys() & {"weight_bits", "group_size", "gptq"}), settings))
+    return {
+        key: max(each, key=lambda wish: (wish[0], wish[1].bits))[1] for key, each in wishes.items()
+    }
