@@ -94,6 +94,11 @@ class Node:
         return self.results[0]
 
     @property
+    def variables(self) -> list[Value]:
+        """The operands that are not constants."""
+        return [value for value in self.operands if value.data is None]
+
+    @property
     def operand_types(self) -> list[TensorType]:
         return [value.type for value in self.operands]
 
@@ -108,6 +113,13 @@ class Node:
     @property
     def users(self) -> list[Node]:
         return list(dict.fromkeys(user for value in self.results for user in value.users))
+
+    @property
+    def keeps_encoding(self) -> bool:
+        """Whether its result has the encoding of the activation that is its first operand."""
+        if not self.op.keeps_codes or self.operands[0].is_constant:
+            return False
+        return self.operands[0].dtype.is_float and self.result.dtype.is_float
 
     @property
     def is_dead(self) -> bool:
@@ -136,6 +148,11 @@ class Graph:
             node = node._next
         return nodes
 
+    @property
+    def values(self) -> list[Value]:
+        """The inputs, and then each node's results."""
+        return [*self.inputs, *(value for node in self.nodes for value in node.results)]
+
     def add_input(self, name: str, type: TensorType) -> Value:
         self.inputs.append(Value(type, name))
         return self.inputs[-1]
@@ -143,6 +160,13 @@ class Graph:
     def add_output(self, value: Value) -> None:
         value.output_slots.append(len(self.outputs))
         self.outputs.append(value)
+
+    def set_outputs(self, values: Iterable[Value]) -> None:
+        for value in self.outputs:
+            value.output_slots = []
+        self.outputs = []
+        for value in values:
+            self.add_output(value)
 
     def insert(self, node: Node, before: Node | None = None) -> None:
         prior = self._last if before is None else before._prior

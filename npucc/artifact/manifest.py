@@ -8,7 +8,7 @@ from npucc.artifact.formats import FORMAT
 from npucc.artifact.signature import Signature
 from npucc.options.compile import Options
 from npucc_ir.graph import Node
-from npucc_ir.ops import Cast, MaxPool, Op, Unit
+from npucc_ir.ops import Unit
 from npucc_ir.types import DType
 from npucc_targets.schema import Target
 
@@ -107,21 +107,6 @@ def operand_role(node: Node, index: int) -> str | None:
         return "bias"
     is_immediate = operand.type.elements == 1 and node.op.unit is Unit.VECTOR
     return None if is_immediate else "table"
-
-
-def hands_codes_on(op: Op) -> bool:
-    """Whether its result is made of its first operand's codes."""
-    is_float_cast = isinstance(op, Cast) and op.dtype.is_float
-    return op.unit is Unit.MOVE or is_float_cast or isinstance(op, MaxPool)
-
-
-def keeps_encoding(node: Node) -> bool:
-    """Whether its result has the encoding of the activation that is its first operand."""
-    return (
-        hands_codes_on(node.op)
-        and node.operands[0].dtype.is_float
-        and not node.operands[0].is_constant
-    )
 
 
 def table_key(node: Node) -> str:

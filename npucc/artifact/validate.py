@@ -56,7 +56,7 @@ def _schedule(graph: Graph, manifest: Manifest) -> Faults:
 
 def _memory(graph: Graph, manifest: Manifest) -> Faults:
     nodes = {node.name: node for node in graph.nodes}
-    values = {v.name: v for v in (*graph.inputs, *(r for n in graph.nodes for r in n.results))}
+    values = {v.name: v for v in graph.values}
     if HOST_NAME in manifest.arenas or not all(
         0 <= arena.nbytes <= 8 * MAX_ELEMENTS for arena in manifest.arenas.values()
     ):

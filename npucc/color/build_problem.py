@@ -6,12 +6,11 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from npucc.artifact.manifest import keeps_encoding, operand_role
+from npucc.artifact.manifest import operand_role
 from npucc.color.precision import PrecisionPlan
 from npucc.color.problem import Flow, Problem, Task
-from npucc.core.numerics import BIAS_BITS, TABLE_BITS
 from npucc_ir.graph import Node, Value
-from npucc_targets.cost import CostModel, Precision, device_bytes
+from npucc_targets.cost import BIAS_BITS, TABLE_BITS, CostModel, Precision, device_bytes
 
 ALIGNMENT = 64  # of every slot, so that any element type and vector load suits it
 _SCALE_BYTES = 4
@@ -66,19 +65,13 @@ def _flows(
     state: Collection[Value],
 ) -> list[Flow]:
     position = {node: index for index, node in enumerate(representatives)}
-    moves = {
-        node for node in set(representatives.values()) if node.operands and keeps_encoding(node)
-    }
-    slot_bits: dict[Value, int] = {}
     known: dict[Hashable, tuple[int, int, str]] = {}
     flows = []
     for value in values:
         node, dtype = value.producer, value.type.dtype
-        slot_bits[value] = bits = precisions.bits(value)
-        if node and representatives[node] in moves:  # it hands on its operand's codes, however wide
-            slot_bits[value] = max(bits, slot_bits.get(node.operands[0], TABLE_BITS))
-        if (key := (dtype, value.type.shape, bits, slot_bits[value])) not in known:
-            nbytes = aligned(device_bytes(value, slot_bits[value]))
+        bits = precisions.bits(value)
+        if (key := (dtype, value.type.shape, bits)) not in known:
+            nbytes = aligned(device_bytes(value, bits))
             npu_type = f"i{bits}" if dtype.is_float else dtype
             known[key] = costs.transfer_ns(value, bits), nbytes, npu_type
         transfer_ns, nbytes, npu_type = known[key]

@@ -78,7 +78,7 @@ def color(
     alike = representatives(nodes)
     legalities = assess(alike, target, options, precisions.ignored, has_host_kernel, assumed)
     errors = missing_operators(legalities, target, options.strict)
-    values = [*graph.inputs, *(value for node in nodes for value in node.results)]
+    values = graph.values
     legal = [legality.legal or (HOST,) for legality in legalities.values()]
     unconstrained = replace(
         build_problem(alike, values, legal, costs, precisions, state),

@@ -108,9 +108,7 @@ def guard_work_of(nodes: Sequence[Node]) -> set[Node]:
             if value.output_slots or not work.issuperset(value.users):
                 break
         else:
-            if isinstance(node.op, ops.Guard) or (
-                node.results and not isinstance(node.op, ops.CachedAttention)
-            ):
+            if node.op.is_guard or (node.results and not node.op.cache_operands):
                 work.add(node)
     return work
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from npucc.artifact.manifest import keeps_encoding
 from npucc_ir import ops
 from npucc_ir.graph import Node, Value
 from npucc_targets.cost import Precision
@@ -46,16 +45,10 @@ def encoding_leaders(nodes: Iterable[Node]) -> dict[Value, Value]:
             if value.dtype.is_float and not value.is_constant:
                 leaders.setdefault(value, value)
         if node.operands and (first := node.operands[0]) in leaders:
-            if keeps_encoding(node):
+            if node.keeps_encoding:
                 leaders[node.result] = leaders[first]
-            elif (
-                isinstance(node.op, ops.Relu | ops.Clip)
-                and first.has_one_user
-                and leaders[first] is first
-            ):
+            elif node.op.clamps and first.has_one_user and leaders[first] is first:
                 # What is cut off needs no codes, and the rest is rounded only once.
-                is_cut_already = first.producer and isinstance(
-                    first.producer.op, ops.Relu | ops.Clip
-                )
+                is_cut_already = first.producer and first.producer.op.clamps
                 leaders[first] = first if is_cut_already else node.result
     return leaders

@@ -54,7 +54,7 @@ def recolor(
 ) -> Coloring:
     """The NPU is taken to run whatever the selectors in `assumed` match."""
     nodes, options = graph.nodes, coloring_inputs.options
-    values = [*graph.inputs, *(value for node in nodes for value in node.results)]
+    values = graph.values
     precisions = PrecisionPlan(
         options.precision,
         {values[n]: bits for n, bits in coloring_inputs.activation_bits.items()},

@@ -25,7 +25,6 @@ from npucc.core.report import (
 from npucc.core.selectors import captured_names
 from npucc.options.compile import Options
 from npucc.util.units import duration, percent
-from npucc_ir import ops
 from npucc_ir.diagnostics import Code, Diagnostic, diagnostic
 from npucc_ir.gc_control import gc_paused
 from npucc_targets.cost import CostModel
@@ -82,8 +81,7 @@ def _unproven(summary: Summary, options: Options) -> list[Diagnostic]:
 def _memory(coloring: Coloring) -> list[MemoryReport]:
     caches: Counter[int] = Counter()  # the allocator holds them as it does weights
     for node, device in zip(coloring.nodes, coloring.plan.devices, strict=True):
-        if isinstance(node.op, ops.CachedAttention):
-            caches[device] += sum(held_as(node, index, 16).nbytes for index in (4, 5))
+        caches[device] += sum(held_as(node, index, 16).nbytes for index in node.op.cache_operands)
     return [
         MemoryReport(
             device=device_name(chip),

@@ -1,1 +1,1 @@
-"""What all stages share: the report, selectors, device names and numeric conventions."""
+"""What all stages share: the report, selectors, device names and sentinels."""

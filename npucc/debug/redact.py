@@ -18,7 +18,6 @@ from npucc.fold.rewriter import FoldContext
 from npucc.frontend.nir.stored_graph import CapturedGraph, flat_signature
 from npucc.interp.const_eval import identity
 from npucc.util.units import size
-from npucc_ir import ops
 from npucc_ir.builder import literal
 from npucc_ir.diagnostics import Code, Diagnostic, NpuccError, count, diagnostic
 from npucc_ir.extract import copied
@@ -67,7 +66,7 @@ def redact(parsed: CapturedGraph) -> tuple[CapturedGraph, list[Diagnostic]]:
 def _kinds(graph: Graph) -> dict[str, list[Value]]:
     kinds: dict[Value, str] = {}
     for node in graph.nodes:
-        if isinstance(node.op, ops.Guard) and node.operands[1].literal is not None:
+        if node.op.is_guard and node.operands[1].literal is not None:
             roots = (
                 v for v in ancestors(node.operands[:1]) if not v.producer and v.literal is None
             )

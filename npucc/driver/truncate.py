@@ -24,12 +24,7 @@ def truncate(program: Program, selectors: Sequence[str]) -> None:
             raise error(Code.BAD_SELECTOR, f"--outputs {selector} names only nodes without results")
         ends |= dict.fromkeys(leaving)
     state = [graph.outputs[write.output] for write in signature.state]
-    for value in graph.outputs:
-        value.output_slots = []
-    graph.outputs.clear()
-    for value in (*ends, *state):
-        graph.add_output(value)
-
+    graph.set_outputs([*ends, *state])
     # A check of something that is computed after the cut can't have shaped what comes before it.
     last = max(n for n, node in enumerate(nodes) if any(v.output_slots for v in node.results))
     later = set(nodes[last + 1 :])

@@ -104,7 +104,7 @@ def mish(b: Rewriter, op: ops.Mul, *factors: Value) -> Replacement:
 @rule(ops.Mul)
 def gated_mlp(b: Rewriter, op: ops.Mul, *factors: Value) -> Replacement:
     for gate, value in either_order(*factors):
-        activated = made_by(gate, ops.Activation)
+        activated = made_by(gate, ops.Unary)
         if not activated or activated.op not in _GLU_ACTIVATIONS or not gate.has_one_user:
             continue
         if gate.type == value.type and not value.is_constant and value not in (gate, activated.x):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from npucc.core.numerics import MASK_SENTINEL, SENTINEL
+from npucc.core.sentinels import MASK_SENTINEL, SENTINEL
 from npucc.fold.masks import before_broadcast, regrouped
 from npucc.fold.match import (
     affine_step,

@@ -31,7 +31,7 @@ def propagate_guards(graph: Graph) -> bool:
     """Returns whether anything changed."""
     changed = False
     pieces: dict[Value, _Pieces] = {}
-    for guard in [node for node in graph.nodes if isinstance(node.op, ops.Guard)]:
+    for guard in [node for node in graph.nodes if node.op.is_guard]:
         if guard.operands[0].is_constant:
             continue
         changed |= _replace_guarded(graph, guard)
@@ -60,7 +60,7 @@ def _replace_guarded(graph: Graph, guard: Node) -> bool:
 
 def _rearranged_from(value: Value) -> list[Value]:
     wholes: list[Value] = []
-    while (node := value.producer) and isinstance(node.op, ops.Move) and len(wholes) < _MAX_MOVES:
+    while (node := value.producer) and node.op.unit is ops.Unit.MOVE and len(wholes) < _MAX_MOVES:
         value, *indices = node.operands
         is_static = all(index.literal is not None for index in indices)
         if not is_static or value.is_constant or value.type.elements > _MAX_PIECED_ELEMENTS:

@@ -21,11 +21,11 @@ def matmul_to_linear(b: Rewriter, op: ops.Matmul, x: Value, weight: Value) -> Re
 def _layer(value: Value) -> tuple[Node, int] | None:
     """The layer with constant weights that gives `value`, and its axis of output channels."""
     node = value.producer
-    if node is None or not isinstance(node.op, ops.Linear | ops.Convolution):
+    if node is None or not node.op.is_gemm or (axis := node.op.channel_axis) is None:
         return None
     if not value.dtype.is_float or not all(each.is_constant for each in node.operands[1:]):
         return None
-    return node, value.rank - 1 if isinstance(node.op, ops.Linear) else 1
+    return node, axis % value.rank
 
 
 def _rescaled(b: Rewriter, layer: Node, scale: Value | None, shift: Value | None) -> Value:

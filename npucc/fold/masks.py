@@ -10,7 +10,7 @@ from functools import reduce
 import numpy as np
 from numpy.typing import NDArray
 
-from npucc.core.numerics import MASK_SENTINEL, SENTINEL
+from npucc.core.sentinels import MASK_SENTINEL, SENTINEL
 from npucc.fold.match import before_reshape, either_order, made_by, scalar, static_array
 from npucc.fold.ranges import plan_ranges
 from npucc.fold.rewriter import Declined, Replacement, Rewriter, rule

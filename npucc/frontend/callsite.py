@@ -12,7 +12,7 @@ from torch import nn
 from npucc.frontend.file_model import FileModel
 
 # A line in one of these libraries says less than the line that called it.
-_PLUMBING = ("torch.", "einops.", "accelerate.", "npucc.frontend.", "npucc.runtime.", "contextlib.")
+_PLUMBING = ("torch.", "einops.", "accelerate.", "npucc.", "contextlib.")
 
 
 class CallSites:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from npucc.core.numerics import MASK_SENTINEL
+from npucc.core.sentinels import MASK_SENTINEL
 from npucc.frontend.functionalize import Slot
 from npucc.frontend.proxy_tensor import ProxyTensor
 from npucc.frontend.shape_inference import Layout

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npucc.artifact.manifest import Encoding, hands_codes_on
+from npucc.artifact.manifest import Encoding
 from npucc.interp.integer_kernels import run_matrix_op
 from npucc.interp.integer_weight import IntegerWeight
 from npucc.interp.kernels import run_kernel
@@ -27,7 +27,7 @@ def run_in_integers(
         results = run_kernel(op, [_real(operand) for operand in operands])
     elif op.unit is ops.Unit.MATRIX:
         results = run_matrix_op(op, operands, encoding)
-    elif hands_codes_on(op):
+    elif op.keeps_codes:
         moved = first.rearranged(_moved(op, first.codes, operands[1:]))
         return (
             moved
@@ -44,9 +44,9 @@ def run_in_integers(
 
 
 def _moved(op: ops.Op, codes: Tensor, indices: Sequence[Tensor]) -> Tensor:
-    if isinstance(op, ops.Cast):
+    if op.is_elementwise:
         return codes
-    if isinstance(op, ops.MaxPool):  # PyTorch pools narrow integers only in tiny pictures
+    if op.unit is not ops.Unit.MOVE:  # PyTorch pools narrow integers only in tiny pictures
         return run_kernel(op, [codes.float()])[0].to(codes.dtype)
     return run_kernel(op, [codes, *indices])[0]
 

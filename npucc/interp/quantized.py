@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from npucc.artifact.manifest import Encoding
-from npucc.core.numerics import MASK_SENTINEL, SENTINEL
+from npucc.core.sentinels import MASK_SENTINEL, SENTINEL
 
 CODE_DTYPES = {8: torch.int8, 16: torch.int16, 32: torch.int32}
 ROW_SCALE_RANGE = (1e-30, 1e30)  # so that a row of zeros or infinities still has a scale

@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from npucc.artifact.manifest import Encoding, keeps_encoding
+from npucc.artifact.manifest import Encoding
 from npucc.color.precision import PrecisionPlan, encoding_leaders
 from npucc.options.compile import Options
 from npucc.quant import observer
@@ -21,16 +21,11 @@ _SPARE_RANGE = 1024  # in typical values: 16 bits then have 64 steps to one of t
 
 def mask_carriers(graph: Graph) -> set[Value]:
     """The values from which a mask's sentinel can reach a softmax."""
-    ends = [n.operands[0] for n in graph.nodes if isinstance(n.op, ops.AxisNormalizing)]
-    ends += [v for n in graph.nodes if isinstance(n.op, ops.Attention) for v in n.operands[3:]]
-    passing = (ops.Add, ops.Sub, ops.Where, ops.Move, ops.Cast, ops.Concat, ops.Pad, ops.Clip)
+    ends = [v for n in graph.nodes for i, v in enumerate(n.operands) if i in n.op.mask_operands]
 
     def sources(value: Value) -> Sequence[Value]:
-        return (
-            value.producer.operands
-            if value.producer and isinstance(value.producer.op, passing)
-            else ()
-        )
+        node = value.producer
+        return node.operands if node and node.op.passes_sentinels else ()
 
     return set(in_dependency_order(ends, sources))
 
@@ -122,13 +117,11 @@ def _stays_in_rows(value: Value) -> bool:
     """Whether it is rows of features, and all its users can take a scale for each row."""
 
     def takes_rows(user: Node) -> bool:
-        if keeps_encoding(user):
-            return (
-                isinstance(user.op, ops.Reshape | ops.Cast)
-                and user.result.shape[-1:] == value.shape[-1:]
-            )
+        if user.keeps_encoding:
+            keeps_order = user.op.is_view or user.op.is_elementwise
+            return keeps_order and user.result.shape[-1:] == value.shape[-1:]
         if user.op.unit is ops.Unit.MATRIX:
-            return isinstance(user.op, ops.Linear) and value not in user.operands[1:]
+            return user.op.channel_axis == -1 and value not in user.operands[1:]
         return True
 
     return value.rank in (2, 3) and value.shape[-1] > 1 and all(map(takes_rows, value.users))

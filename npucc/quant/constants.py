@@ -5,9 +5,9 @@ from __future__ import annotations
 from torch import Tensor
 
 from npucc.artifact.manifest import Encoding
-from npucc.core.numerics import BIAS_BITS, TABLE_BITS
 from npucc.interp.quantized import Quantized, quantize
 from npucc.quant.observer import joined, range_of
+from npucc_targets.cost import BIAS_BITS, TABLE_BITS
 
 
 def quantize_bias(bias: Tensor) -> Quantized:

@@ -13,7 +13,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from npucc.core.numerics import MASK_SENTINEL
+from npucc.core.sentinels import MASK_SENTINEL
 from npucc.hf.preprocess import Preprocessor
 from npucc.interp.pytree import named_tensors, with_tensors
 from npucc.interp.tensor_files import SUFFIXES, read_tensors

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 
 from npucc.quant.output_error import relative_error
-from npucc.quant.sweep import Column, Visit, variables
+from npucc.quant.sweep import Column, Visit
 from npucc_ir.diagnostics import Code, Diagnostic, Place, diagnostic
 from npucc_ir.graph import Node, Value
 
@@ -40,7 +40,7 @@ def error_growth(
     errors: dict[Value, float] = {}
     growth = {}
     for (node, new, actual), (_, _, expected) in zip(in_integers, in_float, strict=True):
-        operands = variables(node) if node else []
+        operands = node.variables if node else []
         before = max((errors[value] for value in operands), default=0)
         for value in new:
             is_judged = value.type.elements and not is_cut(value)

@@ -14,7 +14,7 @@ from npucc.interp.const_eval import evaluate
 from npucc.interp.kernels import run_kernel
 from npucc.interp.torch_types import TORCH_DTYPES, widened
 from npucc.quant.resources import Resources
-from npucc.quant.sweep import Bound, variables
+from npucc.quant.sweep import Bound
 from npucc.quant.weight_rows import WeightRows
 from npucc_ir import ops
 from npucc_ir.graph import Node, Value
@@ -45,19 +45,19 @@ def bind_float(node: Node, resources: Resources) -> Bound:
     """In at least 32 bits, which a CPU does faster than 16, and which is the truer reference."""
     if is_weighted_linear(node):
         return _bind_linear(node, resources)
-    is_offloaded = isinstance(node.op, ops.Convolution | ops.Matmul) and node.result.dtype.is_float
+    is_offloaded = node.op.is_gemm and node.result.dtype.is_float
 
     def placed(value: Value, tensor: Tensor) -> Tensor:
-        if isinstance(node.op, ops.Opaque | ops.Guard):
+        if node.op.needs_own_types:
             return tensor.to(TORCH_DTYPES[value.dtype])
-        if isinstance(node.op, ops.Move):  # a large table is not worth a copy
+        if node.op.unit is ops.Unit.MOVE:  # a large table is not worth a copy
             return tensor
         return widened(tensor).to(resources.device if is_offloaded else "cpu")
 
     merged = with_constants(node, lambda n: placed(node.operands[n], evaluate(node.operands[n])))
 
     def run(operands: Sequence[Tensor]) -> Sequence[Tensor]:
-        results = run_kernel(node.op, merged([*map(placed, variables(node), operands)]))
+        results = run_kernel(node.op, merged([*map(placed, node.variables, operands)]))
         return [widened(result).cpu() for result in results]
 
     return run

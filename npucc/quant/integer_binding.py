@@ -18,9 +18,8 @@ from npucc.quant.calibration import Calibration
 from npucc.quant.float_binding import bind_float, with_constants
 from npucc.quant.overrides import weight_keys
 from npucc.quant.resources import Resources
-from npucc.quant.sweep import Bound, variables
+from npucc.quant.sweep import Bound
 from npucc.quant.weights import RoundedWeight
-from npucc_ir import ops
 from npucc_ir.graph import Node, Value
 
 
@@ -43,7 +42,7 @@ class Quantization:
 
     def activations(self) -> dict[Value, Encoding]:
         """The encodings of the values that are on the NPU."""
-        held = (value for node in self.npu_nodes for value in (*variables(node), *node.results))
+        held = (value for node in self.npu_nodes for value in (*node.variables, *node.results))
         return {value: self.encodings[value] for value in held if value.dtype.is_float}
 
     def weights(self) -> list[RoundedWeight]:
@@ -52,7 +51,7 @@ class Quantization:
 
     def bind(self, node: Node, resources: Resources) -> Bound:
         """Between nodes, codes travel as the float32 numbers that they stand for."""
-        if isinstance(node.op, ops.Guard):
+        if node.op.is_guard:
             return lambda operands: ()
         if node in self.npu_nodes:
             return self._bind_npu(node)
@@ -79,7 +78,7 @@ class Quantization:
         def run(operands: Sequence[Tensor]) -> Sequence[Tensor]:
             encoded = [
                 quantize(tensor, self.encodings[value]) if value.dtype.is_float else tensor
-                for value, tensor in zip(variables(node), operands, strict=True)
+                for value, tensor in zip(node.variables, operands, strict=True)
             ]
             results = run_in_integers(node.op, merged(encoded), encodings)
             return [each.real() if isinstance(each, Quantized) else each for each in results]

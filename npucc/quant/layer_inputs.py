@@ -26,10 +26,7 @@ _STRIP = 256
 
 def multiplies_rows(node: Node) -> bool:
     """Whether every output channel of the layer sees the same inputs."""
-    is_dense = isinstance(node.op, ops.Linear) or (
-        isinstance(node.op, ops.Conv) and node.op.groups == 1
-    )
-    return is_dense and not node.operands[0].is_constant and node.macs > 0
+    return node.op.is_dense and not node.operands[0].is_constant and node.macs > 0
 
 
 def row_count(node: Node) -> int:

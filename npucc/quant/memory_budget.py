@@ -10,7 +10,6 @@ from collections.abc import Sequence
 import torch
 
 from npucc.quant.overrides import weight_keys
-from npucc.quant.sweep import variables
 from npucc.util.units import size
 from npucc_ir.diagnostics import Code, error
 from npucc_ir.graph import Graph
@@ -48,7 +47,7 @@ def split_memory(
         1 if sys.platform == "darwin" else 1024
     )
     nodes = [node for graph in graphs for node in graph.nodes]
-    elements = max(sum(v.type.elements for v in (*variables(n), *n.results)) for n in nodes)
+    elements = max(sum(v.type.elements for v in (*n.variables, *n.results)) for n in nodes)
     largest = max((value.type.elements for n in nodes for value, _ in weight_keys(n)), default=0)
     task = min(_BLOCK_BYTES, 40 * largest) + _BYTES_AN_ELEMENT * elements + 1
     # A weight's codes are whole twice: as blocks and joined, or as stored and laid out.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from npucc.artifact.manifest import Encoding
-from npucc.core.numerics import MASK_SENTINEL, SENTINEL
+from npucc.core.sentinels import MASK_SENTINEL, SENTINEL
 from npucc.interp.quantized import code_range
 
 _FLOAT = torch.finfo(torch.float32)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from npucc.artifact.signature import Signature
-from npucc.core.numerics import SENTINEL
+from npucc.core.sentinels import SENTINEL
 from npucc.interp.pytree import leaves
 from npucc_ir.graph import Graph, Value
 

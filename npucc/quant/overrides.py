@@ -11,7 +11,6 @@ from npucc.color.precision import PrecisionPlan, encoding_leaders
 from npucc.core.selectors import select
 from npucc.options.compile import Options
 from npucc.quant.weight_rows import quantized_source
-from npucc_ir import ops
 from npucc_ir.graph import Graph, Node, Value
 
 WeightKey = tuple[Value, int]  # a weight, and its axis of output channels
@@ -32,7 +31,7 @@ class QuantPlan:
 
 
 def weight_keys(node: Node) -> list[WeightKey]:
-    axes = {0: 0} if isinstance(node.op, ops.Embedding) else node.op.weight_axes
+    axes = {0: 0} if node.op.is_lookup else node.op.weight_axes
     operands = ((node.operands[index], axis) for index, axis in axes.items())
     return [(value, axis) for value, axis in operands if value.is_constant and value.dtype.is_float]
 
@@ -66,7 +65,7 @@ def plan_precisions(
         return {value: given for value, given in found if given is not None}
 
     kept = [node for node in nodes if node not in ignored and weight_keys(node)]
-    lookups = {node for node in kept if isinstance(node.op, ops.Embedding)}
+    lookups = {node for node in kept if node.op.is_lookup}
     tables = {
         n for n in lookups if options.embedding_bits != "float" or "weight_bits" in by_node[n]
     }
@@ -86,7 +85,7 @@ def _weight_settings(
     """A shared weight is stored once: as an override says, or else as its widest user wants."""
     wishes: dict[WeightKey, list[tuple[bool, WeightSettings]]] = defaultdict(list)
     for node in layers:
-        own, is_table = overrides[node], isinstance(node.op, ops.Embedding)
+        own, is_table = overrides[node], node.op.is_lookup
         default = options.embedding_bits if is_table else options.precision.weight_bits
         for key in weight_keys(node):
             given = quantized_source(key[0])

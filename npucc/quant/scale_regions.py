@@ -6,18 +6,13 @@ the weights that read it can take it back, and every op between the two commutes
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from npucc.quant.weight_rows import quantized_source
-from npucc_ir import ops
 from npucc_ir.graph import Node, Value
 
 Channels = tuple[Value, int]  # a value, and its axis of channels
-
-_POINTWISE = (ops.Relu, ops.LeakyRelu, ops.Neg, ops.Cast, ops.Add, ops.Sub)
-_SPATIAL = (ops.Pool, ops.Resampling)
 
 
 @dataclass
@@ -76,54 +71,32 @@ def _has_own_constants(node: Node) -> bool:
 
 
 def is_depthwise(node: Node) -> bool:
-    return (
-        isinstance(node.op, ops.Conv)
-        and 1 < node.op.groups == node.operands[0].shape[1] == node.result.shape[1]
-    )
+    return node.op.is_depthwise(node.operand_types)
 
 
 def _read_axis(node: Node) -> int | None:
-    is_dense = isinstance(node.op, ops.Linear) or (
-        isinstance(node.op, ops.Conv) and node.op.groups == 1
-    )
-    return _made_axis(node) if (is_dense or is_depthwise(node)) and node.macs else None
+    """The axis of its operand whose scales its weight can take back."""
+    return _made_axis(node) if (node.op.is_dense or is_depthwise(node)) and node.macs else None
 
 
 def _made_axis(node: Node) -> int | None:
-    if not _has_own_constants(node):
-        return None
-    if isinstance(node.op, ops.Linear | ops.LayerNorm | ops.RmsNorm):
-        return node.result.rank - 1
-    return 1 if isinstance(node.op, ops.Convolution | ops.GroupNorm | ops.BatchNorm) else None
+    """The axis of its result that its constants can scale."""
+    axis = node.op.channel_axis
+    return axis % node.result.rank if axis is not None and _has_own_constants(node) else None
 
 
 def _linked(node: Node, value: Value, axis: int) -> list[Channels] | None:
-    """What else has these channels, if `node` commutes with scaling them."""
-    op = node.op
-    if isinstance(op, ops.Glu):
-        gate, gated = node.operands
-        fits = value is not gate and gated.shape == node.result.shape
-        return [(gated, axis), (node.result, axis)] if fits else None
-    if isinstance(op, _POINTWISE):
-        fits = all(each.shape == value.shape for each in (*node.operands, node.result))
-        return [(each, axis) for each in (*node.operands, node.result)] if fits else None
-    if len(node.operands) != 1 or len(node.results) != 1:
+    """All of the node's values that have these channels, if it commutes with scaling them."""
+    scaled = [node.operands[index] for index in node.op.scaled_operands]
+    if not scaled or node.operands.count(value) != scaled.count(value):
         return None
-    is_operand = value is not node.result
-    other = node.result if is_operand else node.operands[0]
-    match op:
-        case ops.Transpose(order):
-            return [(other, order.index(axis) if is_operand else order[axis])]
-        case ops.Reshape():
-            place = (math.prod(value.shape[:axis]), value.shape[axis])
-            same = (
-                n
-                for n, size in enumerate(other.shape)
-                if (math.prod(other.shape[:n]), size) == place
-            )
-            return [(other, n) for n in same][:1] or None
-        case ops.Slice() if op.axis != axis:
-            return [(other, axis)]
-        case ops.ReduceMean(axes) | ops.ReduceSum(axes) if axis not in axes:
-            return [(other, axis)]
-    return [(other, axis)] if isinstance(op, _SPATIAL) and axis == 1 else None
+
+    def in_result(x: Value, own: int) -> int | None:
+        return node.op.carried_axis(own, x.type, node.result.type)
+
+    if (wanted := axis if value is node.result else in_result(value, axis)) is None:
+        return None
+    axes = [[n for n in range(x.rank) if in_result(x, n) == wanted] for x in scaled]
+    if not all(axes):
+        return None
+    return [*((x, own[0]) for x, own in zip(scaled, axes, strict=True)), (node.result, wanted)]

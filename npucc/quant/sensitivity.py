@@ -22,9 +22,8 @@ from npucc.interp.torch_types import TORCH_DTYPES, widened
 from npucc.quant.float_binding import is_weighted_linear, with_constants
 from npucc.quant.output_error import element_weights
 from npucc.quant.resources import Resources, Spillable
-from npucc.quant.sweep import Column, Visit, variables
+from npucc.quant.sweep import Column, Visit
 from npucc.quant.weight_rows import WeightRows
-from npucc_ir import ops
 from npucc_ir.graph import Graph, Node, Value
 
 
@@ -93,7 +92,7 @@ class _Backwards:
 
     def step(self, node: Node) -> None:
         operands = [
-            v for v in dict.fromkeys(variables(node)) if v.dtype.is_float or v.dtype.is_complex
+            v for v in dict.fromkeys(node.variables) if v.dtype.is_float or v.dtype.is_complex
         ]
         results = [value for value in node.results if self._gradients.get(value)]
         # A choice made on a tensor has no gradient, so the tensor counts as a result itself.
@@ -136,23 +135,19 @@ class _Backwards:
             # Autograd refuses tensors that were made in inference mode.
             tensor = tensor.clone() if tensor.is_inference() else tensor.detach()
             return (
-                tensor.to(TORCH_DTYPES[value.dtype])
-                if isinstance(node.op, ops.Opaque)
-                else widened(tensor)
+                tensor.to(TORCH_DTYPES[value.dtype]) if node.op.needs_own_types else widened(tensor)
             )
 
         merged = with_constants(node, lambda n: own(node.operands[n], evaluate(node.operands[n])))
 
         def on(number: int) -> list[Spillable]:
-            given = {
-                value: own(value, self._tape[value][number].get()) for value in variables(node)
-            }
+            given = {value: own(value, self._tape[value][number].get()) for value in node.variables}
             leaves = [given[value].requires_grad_() for value in operands]
             with torch.enable_grad():
                 made = dict(
                     zip(
                         node.results,
-                        run_kernel(node.op, merged([given[v] for v in variables(node)])),
+                        run_kernel(node.op, merged([given[v] for v in node.variables])),
                         strict=True,
                     )
                 )

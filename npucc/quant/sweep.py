@@ -31,10 +31,6 @@ class Visit(NamedTuple):
     live: dict[Value, Column]
 
 
-def variables(node: Node) -> list[Value]:
-    return [value for value in node.operands if not value.is_constant]
-
-
 def sweep(
     graph: Graph, samples: Sequence[Sample], bind: Callable[[Node], Bound], resources: Resources
 ) -> Iterator[Visit]:
@@ -45,7 +41,7 @@ def sweep(
 
     def run(node: Node, bound: Bound, number: int) -> list[Spillable]:
         try:
-            results = bound([live[value][number].get() for value in variables(node)])
+            results = bound([live[value][number].get() for value in node.variables])
         except Exception as failure:
             raise about_sample(samples[number].name, diagnosed(node, failure)) from failure
         return [resources.hold(result) for result in results]

@@ -10,7 +10,6 @@ from torch import Tensor
 from npucc.interp.const_eval import evaluate
 from npucc.interp.integer_weight import IntegerWeight, QuantizedSource, row_blocks
 from npucc.interp.kernels import run_kernel
-from npucc_ir import ops
 from npucc_ir.graph import Value
 from npucc_ir.tensors import Derived, Weight
 
@@ -56,7 +55,7 @@ def _some_rows(value: Value, rows: slice) -> Tensor | None:
     """None if they can't be had without computing all rows."""
     if not isinstance(value.data, Derived):
         return evaluate(value)[rows]  # a checkpoint is mapped, so only these rows are read
-    if not isinstance(value.data.op, ops.Elementwise):
+    if not value.data.op.is_elementwise:
         return None
     operands = []
     for operand in value.data.operands:

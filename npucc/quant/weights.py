@@ -19,7 +19,6 @@ from npucc.quant.overrides import WeightSettings
 from npucc.quant.resources import Resources, Spillable
 from npucc.quant.sweep import Column
 from npucc.quant.weight_rows import WeightRows
-from npucc_ir import ops
 from npucc_ir.diagnostics import Code, NpuccError, Place, error
 from npucc_ir.graph import Node, Value
 
@@ -106,7 +105,7 @@ def _rounded(
 
 def _owns_bias(node: Node, sharers: Sequence[Node]) -> bool:
     """Whether it has a constant bias that only layers with this weight use."""
-    if not isinstance(node.op, ops.Linear | ops.Convolution) or len(node.operands) < 3:
+    if not node.op.is_gemm or len(node.operands) < 3:
         return False
     x, _, bias = node.operands
     is_own = all(user in sharers and user.operands[-1] is bias for user in bias.users)
@@ -133,7 +132,7 @@ def _mean_shift(
     def lost(rows: slice) -> Tensor:
         return weight.read(rows) - integers.take(rows).real()
 
-    is_linear = isinstance(node.op, ops.Linear)
+    is_linear = node.op.channel_axis == -1
     by_sample = resources.map(
         lambda held: (
             (held.get().reshape(-1, weight.columns) if is_linear else held.get()).float().mean(0)

@@ -94,7 +94,7 @@ class Simulator:
         graph = file.graph
         require_allowed_calls(graph)
         nodes = {node.name: node for node in graph.nodes}
-        values = {v.name: v for v in (*graph.inputs, *(r for n in graph.nodes for r in n.results))}
+        values = {v.name: v for v in graph.values}
         devices = {HOST_NAME: Device(self._host_operand)}
         for name, plan in manifest.arenas.items():
             if manifest.options.quant == "none":

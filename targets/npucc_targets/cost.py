@@ -9,9 +9,9 @@ from npucc_ir import ops
 from npucc_ir.graph import Node, Value
 from npucc_targets.schema import Target
 
-# These walk a tensor along one axis while it streams along another, or walk it twice.
-_STRIDED = (ops.Normalizing, ops.Attention, ops.CachedAttention, ops.Transpose)
-_OTHER_CONSTANT_BITS = 16
+# The widths at which the NPU holds the constants that are not weights.
+BIAS_BITS = 32
+TABLE_BITS = 16
 
 
 class Precision(NamedTuple):
@@ -40,9 +40,8 @@ class CostModel:
         vector_work = op.vector_work(*types)
         if not vector_work:
             return 0
-        is_strided = isinstance(op, _STRIDED)
         vector_rate = (
-            npu.strided_elements_per_cycle if is_strided else npu.vector_elements_per_cycle
+            npu.strided_elements_per_cycle if op.is_strided else npu.vector_elements_per_cycle
         )
         cycles = op.macs(*types) * max(precision.weight_bits / 8, 1) / self._macs_per_cycle(node)
         cycles = (cycles + vector_work / vector_rate.value) * precision.activation_bits / 8
@@ -50,7 +49,7 @@ class CostModel:
         compute_ns = cycles * (serial + (1 - serial) / cores) / npu.clock_ghz.value  # Amdahl's law
         weight_bits = sum(
             op.elements_read(index, *types)
-            * (precision.weight_bits if index in op.weight_axes else _OTHER_CONSTANT_BITS)
+            * (precision.weight_bits if index in op.weight_axes else TABLE_BITS)
             for index, operand in enumerate(node.operands)
             if operand.is_constant
         )
@@ -68,7 +67,7 @@ class CostModel:
     def host_ns(self, node: Node) -> int:
         host, types = self.target.host, (node.operand_types, node.result_types)
         traffic = 0
-        if not isinstance(node.op, ops.Reshape):
+        if not node.op.is_view:
             traffic = sum(result.nbytes for result in node.result_types) + sum(
                 node.op.elements_read(index, *types) * operand.dtype.bits // 8
                 for index, operand in enumerate(node.operands)

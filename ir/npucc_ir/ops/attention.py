@@ -35,7 +35,7 @@ class Range(NamedTuple):
         return Range(q0 + queries, q1 + queries, k0 + keys, k1 + keys, causal, sliding)
 
 
-class Attention(MatrixOp):
+class Attention(MatrixOp, kind="attention"):
     """`softmax(scale * q @ k.T + mask) @ v` over the pairs that `ranges` make visible.
 
     q is [batch, heads, queries, width]; k and v may have fewer heads, each shared by a run of
@@ -50,6 +50,8 @@ class Attention(MatrixOp):
     blind: str = "zeros"
     softcap: float | None = None
     arity = range(3, 5)
+    mask_operands = (3,)
+    is_strided = True
 
     def infer(self, operands: Types) -> TensorType:
         q, k, v, *masks = operands
@@ -96,7 +98,7 @@ def visible_ranges(
     return tuple(ranges)
 
 
-class CachedAttention(MatrixOp):
+class CachedAttention(MatrixOp, kind="cached_attention"):
     """Writes new keys and values into a cache at an offset, and attends to all up to them.
 
     Operands: q, k and v as for attention, the offset, and the two caches. Unless `causal`, the new
@@ -108,18 +110,12 @@ class CachedAttention(MatrixOp):
     window: int | None
     causal: bool
     arity = range(6, 7)
+    cache_operands = (4, 5)
+    is_strided = True
 
     @property
     def label(self) -> str:
         return "attention"
-
-    @property
-    def stem(self) -> str:
-        return "attention"
-
-    @property
-    def must_run(self) -> bool:
-        return True
 
     def at(self, offset: int, queries: int) -> Attention:
         return Attention(
@@ -156,7 +152,7 @@ class CachedAttention(MatrixOp):
         return operands[index].with_axis(2, ranges[-1].key_stop - ranges[0].key_start).elements
 
 
-class Rope(Op):
+class Rope(Op, kind="rope"):
     """`x * cos + rotate(x) * sin` on as many features, from `offset`, as the tables are wide.
 
     `rotate` turns each pair (a, b) into (-b, a). A pair is two neighbours if `interleaved`, and

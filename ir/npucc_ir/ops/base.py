@@ -1,9 +1,8 @@
-"""What every op defines: attributes, type rule, work and behaviour under quantization."""
+"""What every op defines: its name, attributes, type rule, work and traits."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, ClassVar, dataclass_transform
@@ -56,23 +55,42 @@ class _Attributes:
 
 
 class Op(_Attributes):
-    """An operator with its attributes. A subclass's fields are the attributes.
+    """An operator with its attributes, which are a subclass's fields.
 
-    `class RmsNorm(Op)` registers the kind `rms_norm`; `abstract=True` registers nothing.
+    Files store the `kind` and the fields' names, so neither may change. A class without a `kind`
+    is abstract. Passes ask for the traits below, and list no classes.
     """
 
     kind: ClassVar[str]
     unit: ClassVar[Unit] = Unit.VECTOR
     arity: ClassVar[range] = range(1, 2)
+
     # Operands that hold weights when they are constant, each with its axis of output channels.
     weight_axes: ClassVar[Mapping[int, int]] = {}
     bias_operands: ClassVar[tuple[int, ...]] = ()
+    cache_operands: ClassVar[tuple[int, ...]] = ()  # it writes to them, so it is stateful
+    mask_operands: ClassVar[tuple[int, ...]] = ()  # a sentinel in them hides an element
+    # It commutes with a scale: multiplying all of these by a positive factor does so to its result.
+    scaled_operands: ClassVar[tuple[int, ...]] = ()
+    # The result's axis along which each of its weights and biases has one row.
+    channel_axis: ClassVar[int | None] = None
 
-    def __init_subclass__(cls, *, abstract: bool = False, **kwargs: Any) -> None:
+    is_elementwise: ClassVar[bool] = False
+    is_view: ClassVar[bool] = False  # its result is its operand's elements, where they lie
+    is_lookup: ClassVar[bool] = False  # it reads rows of a table, its first operand
+    is_gemm: ClassVar[bool] = False  # it is one plain matrix product or convolution
+    is_strided: ClassVar[bool] = False  # it walks a tensor across its rows, or walks it twice
+    is_guard: ClassVar[bool] = False
+    clamps: ClassVar[bool] = False  # it cuts a range off, and leaves the rest as it is
+    keeps_codes: ClassVar[bool] = False  # its result is made of its first operand's codes
+    passes_sentinels: ClassVar[bool] = False  # a mask's sentinel is still one in its result
+    needs_own_types: ClassVar[bool] = False  # its 16-bit floats can't be computed in 32 bits
+
+    def __init_subclass__(cls, *, kind: str = "", **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if not abstract:
-            cls.kind = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", cls.__name__).lower()
-            OPS[cls.kind] = cls
+        if kind:
+            cls.kind = kind
+            OPS[kind] = cls
 
     @property
     def label(self) -> str:
@@ -82,17 +100,37 @@ class Op(_Attributes):
     @property
     def stem(self) -> str:
         """What its nodes are named after."""
-        return self.kind
+        return self.label
 
     @property
     def must_run(self) -> bool:
         """Whether it is kept even if nothing uses its results."""
-        return False
+        return self.is_guard or bool(self.cache_operands)
 
     @property
     def is_deterministic(self) -> bool:
         """Whether equal operands give equal results, so that it may be merged or precomputed."""
         return True
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether each output channel is a weighted sum over all input channels."""
+        return False
+
+    def is_depthwise(self, operands: Types) -> bool:
+        """Whether each output channel is made from one input channel, by a filter of its own."""
+        return False
+
+    def mixed_axes(self, x: TensorType) -> Iterable[int]:
+        """The axes of its first operand along which it combines, drops or shifts elements.
+
+        An op that does so along the axis of tokens can't be decoded a token at a time.
+        """
+        return [self.axis] if hasattr(self, "axis") else []
+
+    def carried_axis(self, axis: int, x: TensorType, result: TensorType) -> int | None:
+        """Where an axis of the scaled operand `x` lies in the result, if it comes through whole."""
+        return None if axis in self.mixed_axes(x) else axis
 
     def result_types(self, operands: Types) -> Types:
         try:
@@ -116,6 +154,20 @@ class Op(_Attributes):
     def vector_work(self, operands: Types, results: Types) -> int:
         """Elements that pass through the vector unit."""
         return max((t.elements for t in (*operands, *results)), default=0)
+
+
+class OverAllAxes(Op):
+    """An op whose result at one place may depend on its operand at any other."""
+
+    def mixed_axes(self, x: TensorType) -> Iterable[int]:
+        return range(x.rank)
+
+
+class OverLastAxis(Op):
+    """An op on rows of features, which keeps the rows apart."""
+
+    def mixed_axes(self, x: TensorType) -> Iterable[int]:
+        return [x.rank - 1]
 
 
 MANY = 1 << 30

@@ -2,83 +2,100 @@
 
 from __future__ import annotations
 
-from npucc_ir.ops.base import Op, Types, broadcast_shape, require, require_same_dtype
+import dataclasses
+
+from npucc_ir.ops.base import OPS, Op, Types, broadcast_shape, require, require_same_dtype
 from npucc_ir.types import DType, TensorType
 
 
-class Elementwise(Op, abstract=True):
-    pass
+class Elementwise(Op):
+    is_elementwise = True
+
+    def carried_axis(self, axis: int, x: TensorType, result: TensorType) -> int | None:
+        return axis if x.shape == result.shape else None
 
 
-class Unary(Elementwise, abstract=True):
+class Unary(Elementwise):
+    """One without attributes is the ATen operator that has its kind as a name."""
+
     def infer(self, operands: Types) -> TensorType:
         dtype = operands[0].dtype
         require(dtype.is_float or dtype.is_integer, "the operand must be a real number")
         return operands[0]
 
 
-class FloatUnary(Unary, abstract=True):
+class FloatUnary(Unary):
     def infer(self, operands: Types) -> TensorType:
         require(operands[0].dtype.is_float, "the operand must be floating-point")
         return operands[0]
 
 
-class Activation(FloatUnary, abstract=True):
-    pass
-
-
 # fmt: off
-class Abs(Unary): ...
-class Neg(Unary): ...
-class Ceil(FloatUnary): ...
-class Floor(FloatUnary): ...
-class Reciprocal(FloatUnary): ...
-class Sqrt(FloatUnary): ...
-class Rsqrt(FloatUnary): ...
-class Exp(FloatUnary): ...
-class Log(FloatUnary): ...
-class Erf(FloatUnary): ...
-class Sin(FloatUnary): ...
-class Cos(FloatUnary): ...
-class Relu(Activation): ...
-class Sigmoid(Activation): ...
-class Tanh(Activation): ...
-class Silu(Activation): ...
-class Mish(Activation): ...
-class Hardswish(Activation): ...
-class Hardsigmoid(Activation): ...
-class LogSigmoid(Activation): ...
+class Abs(Unary, kind="abs"): ...
+class Ceil(FloatUnary, kind="ceil"): ...
+class Floor(FloatUnary, kind="floor"): ...
+class Reciprocal(FloatUnary, kind="reciprocal"): ...
+class Sqrt(FloatUnary, kind="sqrt"): ...
+class Rsqrt(FloatUnary, kind="rsqrt"): ...
+class Exp(FloatUnary, kind="exp"): ...
+class Log(FloatUnary, kind="log"): ...
+class Erf(FloatUnary, kind="erf"): ...
+class Sin(FloatUnary, kind="sin"): ...
+class Cos(FloatUnary, kind="cos"): ...
+class Sigmoid(FloatUnary, kind="sigmoid"): ...
+class Tanh(FloatUnary, kind="tanh"): ...
+class Silu(FloatUnary, kind="silu"): ...
+class Mish(FloatUnary, kind="mish"): ...
+class Hardswish(FloatUnary, kind="hardswish"): ...
+class Hardsigmoid(FloatUnary, kind="hardsigmoid"): ...
+class LogSigmoid(FloatUnary, kind="log_sigmoid"): ...
 # fmt: on
 
 
-class Gelu(Activation):
+class Neg(Unary, kind="neg"):
+    scaled_operands = (0,)
+
+
+class Relu(FloatUnary, kind="relu"):
+    scaled_operands = (0,)
+    clamps = True
+
+
+class Gelu(FloatUnary, kind="gelu"):
     approximate: str = "none"  # or "tanh", or "sigmoid" for x * sigmoid(1.702 x)
 
 
-class LeakyRelu(Activation):
+class LeakyRelu(FloatUnary, kind="leaky_relu"):
     slope: float
 
+    scaled_operands = (0,)
 
-class Elu(Activation):
+
+class Elu(FloatUnary, kind="elu"):
     alpha: float
 
 
-class Softplus(Activation):
+class Softplus(FloatUnary, kind="softplus"):
     beta: float
     threshold: float
 
 
-class Clip(Unary):
+class Clip(Unary, kind="clip"):
     low: float | None
     high: float | None
 
+    clamps = passes_sentinels = True
 
-class Pow(Unary):
+
+class Pow(Unary, kind="pow"):
     exponent: float
 
 
-class Cast(Elementwise):
+class Cast(Elementwise, kind="cast"):
     dtype: DType
+
+    scaled_operands = (0,)
+    keeps_codes = passes_sentinels = True
 
     def infer(self, operands: Types) -> TensorType:
         return operands[0].with_dtype(self.dtype)
@@ -87,7 +104,7 @@ class Cast(Elementwise):
         return 0 if operands[0].dtype.is_float and self.dtype.is_float else results[0].elements
 
 
-class Binary(Elementwise, abstract=True):
+class Binary(Elementwise):
     arity = range(2, 3)
 
     def infer(self, operands: Types) -> TensorType:
@@ -98,30 +115,37 @@ class Binary(Elementwise, abstract=True):
         return a.with_shape(broadcast_shape(a.shape, b.shape))
 
 
+class Additive(Binary):
+    scaled_operands = (0, 1)
+    passes_sentinels = True
+
+
 # fmt: off
-class Add(Binary): ...
-class Sub(Binary): ...
-class Mul(Binary): ...
-class Div(Binary): ...
-class Maximum(Binary): ...
-class Minimum(Binary): ...
+class Add(Additive, kind="add"): ...
+class Sub(Additive, kind="sub"): ...
+class Mul(Binary, kind="mul"): ...
+class Div(Binary, kind="div"): ...
+class Maximum(Binary, kind="maximum"): ...
+class Minimum(Binary, kind="minimum"): ...
 # fmt: on
 
 
-class Glu(Binary):
+class Glu(Binary, kind="glu"):
     """`activation(gate) * value`, the middle of a gated MLP."""
 
     activation: str  # silu, sigmoid, relu, gelu or gelu_tanh
 
+    scaled_operands = (1,)
 
-class Compare(Binary):
+
+class Compare(Binary, kind="compare"):
     relation: str  # eq, ne, lt, le, gt or ge
 
     def infer(self, operands: Types) -> TensorType:
         return super().infer(operands).with_dtype(DType.BOOL)
 
 
-class Logic(Elementwise, abstract=True):
+class Logic(Elementwise):
     arity = range(2, 3)
 
     def infer(self, operands: Types) -> TensorType:
@@ -130,20 +154,25 @@ class Logic(Elementwise, abstract=True):
 
 
 # fmt: off
-class And(Logic): ...
-class Or(Logic): ...
-class Xor(Logic): ...
+class And(Logic, kind="and"): ...
+class Or(Logic, kind="or"): ...
+class Xor(Logic, kind="xor"): ...
 # fmt: on
 
 
-class Not(Logic):
+class Not(Logic, kind="not"):
     arity = range(1, 2)
 
 
-class Where(Elementwise):
+class Where(Elementwise, kind="where"):
     arity = range(3, 4)
+    passes_sentinels = True
 
     def infer(self, operands: Types) -> TensorType:
         require(operands[0].dtype is DType.BOOL, "the condition must be boolean")
         require_same_dtype(operands[1:])
         return operands[1].with_shape(broadcast_shape(*(t.shape for t in operands)))
+
+
+def plain_unary_ops() -> list[type[Op]]:
+    return [cls for cls in OPS.values() if issubclass(cls, Unary) and not dataclasses.fields(cls)]

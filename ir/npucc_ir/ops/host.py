@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Iterable
+
 from npucc_ir.ops.base import MANY, Op, Types, require
 from npucc_ir.types import TensorType
 
 
-class Guard(Op):
+class Guard(Op, kind="guard"):
     """Fails the call unless its first operand equals the second, which capture handed to Python."""
 
     arity = range(2, 3)
-
-    @property
-    def must_run(self) -> bool:
-        return True
+    is_guard = needs_own_types = True
 
     def infer(self, operands: Types) -> Types:
         require(operands[0] == operands[1], "the expected value must have the operand's type")
         return ()
 
 
-class Opaque(Op):
+class Opaque(Op, kind="opaque"):
     """A PyTorch operator, called as it was captured."""
 
     target: str  # such as aten::cumsum.default
@@ -35,6 +35,7 @@ class Opaque(Op):
     # Results that nothing reads. PyTorch's shape-only kernels often misjudge such by-products.
     unread: tuple[int, ...] = ()
     arity = range(MANY)
+    needs_own_types = True
 
     @property
     def label(self) -> str:
@@ -58,6 +59,11 @@ class Opaque(Op):
 
     def infer(self, operands: Types) -> Types:
         return self.results
+
+    def mixed_axes(self, x: TensorType) -> Iterable[int]:
+        named = [json.loads(self.arguments).get(name) for name in ("dim", "dims")]
+        listed = [n for each in named for n in (each if isinstance(each, list) else [each])]
+        return [axis % max(x.rank, 1) for axis in listed if isinstance(axis, int)]
 
     def macs(self, operands: Types, results: Types) -> int:
         return self.counted_macs

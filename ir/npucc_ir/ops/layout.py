@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 from npucc_ir.ops.base import (
     MANY,
@@ -17,8 +18,9 @@ from npucc_ir.ops.base import (
 from npucc_ir.types import DType, Shape, TensorType
 
 
-class Move(Op, abstract=True):
+class Move(Op):
     unit = Unit.MOVE
+    keeps_codes = passes_sentinels = True
 
     def elements_read(self, index: int, operands: Types, results: Types) -> int:
         return min(operands[index].elements, results[0].elements)
@@ -27,8 +29,16 @@ class Move(Op, abstract=True):
         return results[0].elements
 
 
-class Reshape(Move):
+class Reshape(Move, kind="reshape"):
     shape: Shape
+
+    is_view = True
+    scaled_operands = (0,)
+
+    def carried_axis(self, axis: int, x: TensorType, result: TensorType) -> int | None:
+        places = [(math.prod(self.shape[:n]), size) for n, size in enumerate(self.shape)]
+        place = (math.prod(x.shape[:axis]), x.shape[axis])
+        return places.index(place) if place in places else None
 
     def infer(self, operands: Types) -> TensorType:
         fits = min(self.shape, default=0) >= 0 and math.prod(self.shape) == operands[0].elements
@@ -39,8 +49,14 @@ class Reshape(Move):
         return 0
 
 
-class Transpose(Move):
+class Transpose(Move, kind="transpose"):
     order: tuple[int, ...]
+
+    is_strided = True
+    scaled_operands = (0,)
+
+    def carried_axis(self, axis: int, x: TensorType, result: TensorType) -> int | None:
+        return self.order.index(axis)
 
     def infer(self, operands: Types) -> TensorType:
         (x,) = operands
@@ -52,7 +68,7 @@ class Transpose(Move):
         return 0 if moved == sorted(moved) else results[0].elements
 
 
-class Expand(Move):
+class Expand(Move, kind="expand"):
     shape: Shape
 
     def infer(self, operands: Types) -> TensorType:
@@ -61,11 +77,13 @@ class Expand(Move):
         return x.with_shape(self.shape)
 
 
-class Slice(Move):
+class Slice(Move, kind="slice"):
     axis: int
     start: int
     stop: int
     step: int = 1
+
+    scaled_operands = (0,)
 
     def infer(self, operands: Types) -> TensorType:
         (x,) = operands
@@ -75,9 +93,10 @@ class Slice(Move):
         return x.with_axis(self.axis, len(range(self.start, self.stop, self.step)))
 
 
-class Concat(Op):
+class Concat(Op, kind="concat"):
     axis: int
     arity = range(1, MANY)
+    passes_sentinels = True
 
     def infer(self, operands: Types) -> TensorType:
         for operand in operands:
@@ -87,10 +106,15 @@ class Concat(Op):
         return operands[0].with_axis(self.axis, sum(t.shape[self.axis] for t in operands))
 
 
-class Pad(Op):
+class Pad(Op, kind="pad"):
     before: tuple[int, ...]
     after: tuple[int, ...]
     value: float = 0
+
+    passes_sentinels = True
+
+    def mixed_axes(self, x: TensorType) -> Iterable[int]:
+        return [axis for axis in range(x.rank) if self.before[axis] or self.after[axis]]
 
     def infer(self, operands: Types) -> TensorType:
         (x,) = operands
@@ -104,7 +128,7 @@ def _index_shape(indices: Types) -> Shape:
     return broadcast_shape(*(t.shape for t in indices))
 
 
-class GatherNd(Move):
+class GatherNd(Move, kind="gather_nd"):
     """`x[..., i, j]`: consecutive axes from `axis` on, indexed by tensors that broadcast."""
 
     axis: int
@@ -117,13 +141,13 @@ class GatherNd(Move):
         return x.with_shape(x.shape[: self.axis] + _index_shape(indices) + x.shape[end:])
 
 
-class Gather(GatherNd):
+class Gather(GatherNd, kind="gather"):
     """`x[..., index]` along one axis. A negative index counts from the end."""
 
     arity = range(2, 3)
 
 
-class GatherElements(Move):
+class GatherElements(Move, kind="gather_elements"):
     axis: int
     arity = range(2, 3)
 
@@ -134,9 +158,11 @@ class GatherElements(Move):
         return x.with_shape(_index_shape([index]))
 
 
-class Embedding(Move):
+class Embedding(Move, kind="embedding"):
     from_end: bool = False  # a negative id counts from the end, and is no error
+
     arity = range(2, 3)
+    is_lookup = True
 
     def infer(self, operands: Types) -> TensorType:
         table, ids = operands
@@ -144,7 +170,7 @@ class Embedding(Move):
         return table.with_shape((*_index_shape([ids]), table.shape[1]))
 
 
-class ScatterNd(Op):
+class ScatterNd(Op, kind="scatter_nd"):
     """A copy of `x` with `x[i, j] = values`; the operands are x, values and the indices."""
 
     arity = range(3, MANY)
@@ -158,7 +184,7 @@ class ScatterNd(Op):
         return x
 
 
-class MaskedScatter(Op):
+class MaskedScatter(Op, kind="masked_scatter"):
     """A copy of `x` whose masked elements are taken, in order, from a source."""
 
     arity = range(3, 4)

@@ -5,23 +5,38 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import ClassVar
 
-from npucc_ir.ops.base import Op, Types, Unit, broadcast_shape, require, require_same_dtype
+from npucc_ir.ops.base import (
+    Op,
+    OverAllAxes,
+    OverLastAxis,
+    Types,
+    Unit,
+    broadcast_shape,
+    require,
+    require_same_dtype,
+)
 from npucc_ir.types import DType, TensorType
 
 
-class MatrixOp(Op, abstract=True):
+class MatrixOp(Op):
     unit = Unit.MATRIX
 
     def vector_work(self, operands: Types, results: Types) -> int:
         return results[0].elements
 
 
-class Linear(MatrixOp):
+class Linear(MatrixOp, OverLastAxis, kind="linear"):
     """`x @ weight.T + bias`; the bias is optional."""
 
     arity = range(2, 4)
     weight_axes: ClassVar[Mapping[int, int]] = {1: 0}
     bias_operands = (2,)
+    channel_axis = -1
+    is_gemm = True
+
+    @property
+    def is_dense(self) -> bool:
+        return True
 
     def infer(self, operands: Types) -> TensorType:
         x, weight, *bias = operands
@@ -34,8 +49,9 @@ class Linear(MatrixOp):
         return results[0].elements * operands[0].shape[-1]
 
 
-class Matmul(MatrixOp):
+class Matmul(MatrixOp, OverLastAxis, kind="matmul"):
     arity = range(2, 3)
+    is_gemm = True
 
     def infer(self, operands: Types) -> TensorType:
         a, b = operands
@@ -48,7 +64,7 @@ class Matmul(MatrixOp):
         return results[0].elements * operands[0].shape[-1]
 
 
-class Recurrent(MatrixOp, abstract=True):
+class Recurrent(MatrixOp, OverAllAxes):
     """One layer in one direction, with PyTorch's order of gates.
 
     Operands: x [steps, batch, features], input and hidden weights, input and hidden biases, and
@@ -80,21 +96,21 @@ class Recurrent(MatrixOp, abstract=True):
         return 2 * self.gates * results[0].elements
 
 
-class Rnn(Recurrent):
+class Rnn(Recurrent, kind="rnn"):
     activation: str  # tanh or relu
     gates = 1
 
 
-class Gru(Recurrent):
+class Gru(Recurrent, kind="gru"):
     gates = 3
 
 
-class Lstm(Recurrent):
+class Lstm(Recurrent, kind="lstm"):
     gates = 4
     arity = range(7, 8)
 
 
-class MoeDispatch(Op):
+class MoeDispatch(Op, kind="moe_dispatch"):
     """Groups rows by the expert each is routed to.
 
     From one expert id a row: the sorted ids, the order that sorts them, and where each expert's
@@ -109,7 +125,7 @@ class MoeDispatch(Op):
         return ids, ids, TensorType(DType.I32, (self.experts,))
 
 
-class MoeLinear(MatrixOp):
+class MoeLinear(MatrixOp, kind="moe_linear"):
     """Each expert's rows times its own weight [experts, out, in]; the third operand ends them."""
 
     arity = range(3, 4)
@@ -130,7 +146,7 @@ class MoeLinear(MatrixOp):
         return results[0].elements * operands[0].shape[-1]
 
 
-class MoeCombine(Op):
+class MoeCombine(Op, kind="moe_combine"):
     """Undoes a dispatch, and sums each token's rows under its routing weights [tokens, k].
 
     Operands: the rows, the order that the dispatch gave, and the routing weights.

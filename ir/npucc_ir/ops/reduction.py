@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from npucc_ir.ops.base import Op, Types, require, require_axis
+from collections.abc import Iterable
+
+from npucc_ir.ops.base import Op, OverAllAxes, OverLastAxis, Types, require, require_axis
 from npucc_ir.types import DType, TensorType
 
 
-class Reduce(Op, abstract=True):
+class Reduce(Op):
     """The reduced axes stay, with size 1."""
 
     axes: tuple[int, ...]
+
+    def mixed_axes(self, x: TensorType) -> Iterable[int]:
+        return self.axes
 
     def infer(self, operands: Types) -> TensorType:
         (x,) = operands
@@ -20,23 +25,33 @@ class Reduce(Op, abstract=True):
         return x
 
 
+class ReduceSum(Reduce, kind="reduce_sum"):
+    scaled_operands = (0,)
+
+
+class ReduceMean(Reduce, kind="reduce_mean"):
+    scaled_operands = (0,)
+
+
 # fmt: off
-class ReduceSum(Reduce): ...
-class ReduceMean(Reduce): ...
-class ReduceMax(Reduce): ...
-class ReduceMin(Reduce): ...
-class ReduceProd(Reduce): ...
-class ReduceL2(Reduce): ...
+class ReduceMax(Reduce, kind="reduce_max"): ...
+class ReduceMin(Reduce, kind="reduce_min"): ...
+class ReduceProd(Reduce, kind="reduce_prod"): ...
+class ReduceL2(Reduce, kind="reduce_l2"): ...
 # fmt: on
 
 
-class Normalizing(Op, abstract=True):
+class Normalizing(Op):
+    is_strided = True
+
     def vector_work(self, operands: Types, results: Types) -> int:
         return 2 * results[0].elements  # one pass for the statistic and one to apply it
 
 
-class AxisNormalizing(Normalizing, abstract=True):
+class AxisNormalizing(Normalizing):
     axis: int
+
+    mask_operands = (0,)
 
     def infer(self, operands: Types) -> TensorType:
         require_axis(self.axis, operands[0])
@@ -45,8 +60,8 @@ class AxisNormalizing(Normalizing, abstract=True):
 
 
 # fmt: off
-class Softmax(AxisNormalizing): ...
-class LogSoftmax(AxisNormalizing): ...
+class Softmax(AxisNormalizing, kind="softmax"): ...
+class LogSoftmax(AxisNormalizing, kind="log_softmax"): ...
 # fmt: on
 
 
@@ -58,30 +73,33 @@ def _per_feature(operands: Types, axis: int) -> TensorType:
     return x
 
 
-class LayerNorm(Normalizing):
+class LayerNorm(Normalizing, OverLastAxis, kind="layer_norm"):
     """Over the last axis, in at least 32 bits; then an optional weight and an optional bias."""
 
     eps: float
     arity = range(1, 4)
+    channel_axis = -1
 
     def infer(self, operands: Types) -> TensorType:
         return _per_feature(operands, operands[0].rank - 1)
 
 
-class RmsNorm(Normalizing):
+class RmsNorm(Normalizing, OverLastAxis, kind="rms_norm"):
     """Over the last axis, in at least 32 bits; an optional weight applies in its own type."""
 
     eps: float
     arity = range(1, 3)
+    channel_axis = -1
 
     def infer(self, operands: Types) -> TensorType:
         return _per_feature(operands, operands[0].rank - 1)
 
 
-class GroupNorm(Normalizing):
+class GroupNorm(Normalizing, OverAllAxes, kind="group_norm"):
     groups: int
     eps: float
     arity = range(1, 4)
+    channel_axis = 1
 
     def infer(self, operands: Types) -> TensorType:
         x = _per_feature(operands, 1)
@@ -89,16 +107,17 @@ class GroupNorm(Normalizing):
         return x
 
 
-class BatchNorm(Op):
+class BatchNorm(Op, kind="batch_norm"):
     """`x * scale + shift` along axis 1, with the running statistics already in both."""
 
     arity = range(3, 4)
+    channel_axis = 1
 
     def infer(self, operands: Types) -> TensorType:
         return _per_feature(operands, 1)
 
 
-class Topk(Op):
+class Topk(Op, kind="topk"):
     k: int
     axis: int
     largest: bool = True

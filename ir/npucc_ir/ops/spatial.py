@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import ClassVar
 
-from npucc_ir.ops.base import Op, Types, require, require_same_dtype
+from npucc_ir.ops.base import Op, OverAllAxes, Types, require, require_same_dtype
 from npucc_ir.ops.matrix import MatrixOp
 from npucc_ir.types import Shape, TensorType
 
@@ -28,7 +28,7 @@ def _window_counts(
     return tuple(counts)
 
 
-class Convolution(MatrixOp, abstract=True):
+class Convolution(MatrixOp, OverAllAxes):
     """Operands: x, a weight [out, in / groups, *kernel] and an optional bias."""
 
     stride: Shape
@@ -38,6 +38,8 @@ class Convolution(MatrixOp, abstract=True):
     arity = range(2, 4)
     weight_axes: ClassVar[Mapping[int, int]] = {1: 0}
     bias_operands = (2,)
+    channel_axis = 1
+    is_gemm = True
 
     def infer(self, operands: Types) -> TensorType:
         x, weight, *bias = operands
@@ -52,7 +54,14 @@ class Convolution(MatrixOp, abstract=True):
         raise NotImplementedError
 
 
-class Conv(Convolution):
+class Conv(Convolution, kind="conv"):
+    @property
+    def is_dense(self) -> bool:
+        return self.groups == 1
+
+    def is_depthwise(self, operands: Types) -> bool:
+        return 1 < self.groups == operands[0].shape[1] == operands[1].shape[0]
+
     def output_space(self, sizes: Shape, kernel: Shape) -> Shape:
         return _window_counts(sizes, kernel, self.stride, self.padding, self.dilation)
 
@@ -60,7 +69,7 @@ class Conv(Convolution):
         return results[0].elements * math.prod(operands[1].shape[1:])
 
 
-class ConvTranspose(Convolution):
+class ConvTranspose(Convolution, kind="conv_transpose"):
     """Its weight is laid out as `conv`'s is, output channels first; PyTorch's is not."""
 
     output_padding: Shape
@@ -78,7 +87,16 @@ class ConvTranspose(Convolution):
         return x.shape[0] * math.prod(x.shape[2:]) * weight.elements
 
 
-class Pool(Op, abstract=True):
+class ByChannel(OverAllAxes):
+    """An op over space that treats all channels alike, and keeps them apart."""
+
+    scaled_operands = (0,)
+
+    def carried_axis(self, axis: int, x: TensorType, result: TensorType) -> int | None:
+        return axis if axis == 1 else None
+
+
+class Pool(ByChannel):
     kernel: Shape
     stride: Shape
     padding: Shape
@@ -93,15 +111,15 @@ class Pool(Op, abstract=True):
         return x.with_shape(x.shape[:2] + space)
 
 
-class MaxPool(Pool):
-    pass
+class MaxPool(Pool, kind="max_pool"):
+    keeps_codes = True
 
 
-class AvgPool(Pool):
+class AvgPool(Pool, kind="avg_pool"):
     count_padding: bool
 
 
-class Resampling(Op, abstract=True):
+class Resampling(ByChannel):
     size: Shape
 
     def infer(self, operands: Types) -> TensorType:
@@ -110,18 +128,18 @@ class Resampling(Op, abstract=True):
         return x.with_shape(x.shape[:2] + self.size)
 
 
-class AdaptiveAvgPool(Resampling):
+class AdaptiveAvgPool(Resampling, kind="adaptive_avg_pool"):
     pass
 
 
-class Resize(Resampling):
+class Resize(Resampling, kind="resize"):
     mode: str  # nearest, nearest-exact, linear or cubic
     align_corners: bool
     # The factors that were asked for. They shift the samples where `size` had to be rounded.
     scales: tuple[float | None, ...]
 
 
-class GridSample(Op):
+class GridSample(Op, kind="grid_sample"):
     mode: str
     padding: str
     align_corners: bool

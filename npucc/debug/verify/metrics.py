@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from npucc.core.numerics import SENTINEL
+from npucc.core.sentinels import SENTINEL
 from npucc.debug.verify.results import Agreement
 from npucc.quant.output_error import relative_error
 

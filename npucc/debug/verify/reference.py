@@ -21,8 +21,7 @@ from npucc.interp.pytree import named_tensors, rebuild
 from npucc.interp.torch_types import TORCH_DTYPES
 from npucc.quant.float_binding import bind_float
 from npucc.quant.resources import Resources, Spillable
-from npucc.quant.sweep import Bound, Sample, sweep, variables
-from npucc_ir import ops
+from npucc.quant.sweep import Bound, Sample, sweep
 from npucc_ir.extract import copied
 from npucc_ir.graph import Graph, Node, Value
 
@@ -57,7 +56,7 @@ class Reference:
 
     def is_graph_of(self, other: Graph) -> bool:
         def outline(graph: Graph) -> list[object]:
-            return [(n.op, n.operand_types, [v.name for v in variables(n)]) for n in graph.nodes]
+            return [(n.op, n.operand_types, [v.name for v in n.variables]) for n in graph.nodes]
 
         return outline(self.graph) == outline(other)
 
@@ -101,4 +100,4 @@ def _run(graph: Graph, sample: Sample, resources: Resources) -> Iterator[tuple[V
 
 def _bind(resources: Resources, node: Node) -> Bound:
     """The simulator has checked the guards, in the types that they were captured in."""
-    return (lambda operands: ()) if isinstance(node.op, ops.Guard) else bind_float(node, resources)
+    return (lambda operands: ()) if node.op.is_guard else bind_float(node, resources)

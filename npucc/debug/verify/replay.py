@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from npucc.artifact.container import ArtifactFile
-from npucc.artifact.manifest import Encoding, keeps_encoding, npu_constant_key
+from npucc.artifact.manifest import Encoding, npu_constant_key
 from npucc.color.precision import encoding_leaders
 from npucc.core.devices import HOST_NAME
 from npucc.debug.verify.metrics import agreement
@@ -25,9 +25,8 @@ from npucc.interp.quantized import Quantized, code_range, quantize
 from npucc.interp.torch_types import TORCH_DTYPES
 from npucc.quant.float_binding import bind_float, with_constants
 from npucc.quant.resources import Resources
-from npucc.quant.sweep import Bound, Sample, sweep, variables
+from npucc.quant.sweep import Bound, Sample, sweep
 from npucc.runtime.simulator import Simulator, StoredTensors
-from npucc_ir import ops
 from npucc_ir.graph import Node, Value
 
 Remedy = Literal["a16", "w8", "w8a16", "ignore"]
@@ -79,7 +78,7 @@ class Replay(Simulator):
         for node in self.graph.nodes:
             before, after = (
                 max((found.agreements[value].weighted_error for value in values), default=0)
-                for values in (variables(node), node.results)
+                for values in (node.variables, node.results)
             )
             if after > before:
                 owner = self._rounder(node)
@@ -88,7 +87,7 @@ class Replay(Simulator):
 
     def _rounder(self, node: Node) -> Node:
         """A reshape or a slice adds no error, but may show that of the node that made its codes."""
-        maker = node.operands and keeps_encoding(node) and self._leaders[node.result].producer
+        maker = node.keeps_encoding and self._leaders[node.result].producer
         return maker if maker and {maker, node} <= self.in_integers else node
 
     def leaders_of(self, node: Node) -> set[Value]:
@@ -115,7 +114,7 @@ class Replay(Simulator):
     def saturation(self, node: Node) -> tuple[float, Value | None]:
         """The most error that a range alone gives one of its tensors, and which that is."""
         errors: dict[Value | None, float] = {None: 0}
-        for value in (*variables(node), *node.results):
+        for value in (*node.variables, *node.results):
             encoding = self._manifest.encodings.get(value.name)
             if encoding and not encoding.per_token and encoding.below is encoding.above is None:
                 exact = self._kept(value, self._reference.values[value.name].get())
@@ -174,7 +173,7 @@ class Replay(Simulator):
     def _bind(
         self, remedies: Mapping[Node, Remedy], encodings: Mapping[str, Encoding], node: Node
     ) -> Bound:
-        if isinstance(node.op, ops.Guard):
+        if node.op.is_guard:
             return lambda operands: ()
         if node not in self.in_integers:
             return self._bind_host(node)
@@ -185,7 +184,7 @@ class Replay(Simulator):
         def run(operands: Sequence[Tensor]) -> Sequence[Tensor]:
             codes = [
                 quantize(tensor, encodings[value.name]) if value.dtype.is_float else tensor
-                for value, tensor in zip(variables(node), operands, strict=True)
+                for value, tensor in zip(node.variables, operands, strict=True)
             ]
             results = run_in_integers(
                 node.op, merged(codes), [encodings.get(v.name) for v in node.results]
@@ -198,7 +197,7 @@ class Replay(Simulator):
         merged = with_constants(node, partial(self._host_operand, node))
 
         def run(operands: Sequence[Tensor]) -> Sequence[Tensor]:
-            pairs = zip(variables(node), operands, strict=True)
+            pairs = zip(node.variables, operands, strict=True)
             held = merged([tensor.to(TORCH_DTYPES[value.dtype]) for value, tensor in pairs])
             is_table = held and isinstance(held[0], IntegerWeight)
             return (look_up(node, *held),) if is_table else run_kernel(node.op, held)
@@ -217,7 +216,7 @@ class Replay(Simulator):
             )
 
         def run(operands: Sequence[Tensor]) -> Sequence[Tensor]:
-            pairs = zip(variables(node), operands, strict=True)
+            pairs = zip(node.variables, operands, strict=True)
             results = in_float([self._unsmoothed(v, rounded(v, tensor)) for v, tensor in pairs])
             return [
                 rounded(v, torch.div(tensor, self._divisors(v))) if v.dtype.is_float else tensor

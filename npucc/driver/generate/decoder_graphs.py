@@ -135,9 +135,7 @@ def add_cache(
 
 def drop_logits(graph: Graph) -> None:
     """What is left only fills the cache."""
-    for value in graph.outputs:
-        value.output_slots = []
-    graph.outputs.clear()
+    graph.set_outputs([])
     graph.erase_if_dead(graph.nodes)
 
 

@@ -152,27 +152,10 @@ def _mixes_tokens(ours: Node, theirs: Node) -> bool:
     x, op = ours.operands[0], ours.op
     sizes = zip(x.shape, theirs.operands[0].shape, strict=False)
     token_axes = {axis for axis, (a, b) in enumerate(sizes) if a != b}
-    match op:
-        case ops.Attention():
-            return token_axes != {2}
-        case ops.GatherNd():  # by indices that are computed, as in routing to experts
-            return bool(token_axes & {op.axis}) and ours.operands[1].is_constant
-        case ops.Reduce(axes):
-            worked = set(axes)
-        case ops.Pad(before, after):
-            worked = {axis for axis in range(x.rank) if before[axis] or after[axis]}
-        case ops.Convolution() | ops.Pool() | ops.Resampling() | ops.Recurrent() | ops.GroupNorm():
-            worked = token_axes
-        case ops.Linear() | ops.Matmul() | ops.LayerNorm() | ops.RmsNorm():
-            worked = {x.rank - 1}
-        case ops.Opaque():
-            arguments = json.loads(op.arguments)
-            named = [arguments.get(name) for name in ("dim", "dims")]
-            listed = [n for each in named for n in (each if isinstance(each, list) else [each])]
-            worked = {axis % max(x.rank, 1) for axis in listed if isinstance(axis, int)}
-        case _:
-            worked = {getattr(op, "axis", -1)}
-    return bool(worked & token_axes)
+    if isinstance(op, ops.Attention):  # it gets a cache, if its tokens are where that has them
+        return token_axes != {2}
+    is_routing = isinstance(op, ops.GatherNd) and not ours.operands[1].is_constant
+    return not is_routing and not token_axes.isdisjoint(op.mixed_axes(x.type))
 
 
 def _window(node: Node, length: int) -> int | None:

@@ -8,22 +8,24 @@ from npucc_ir import ops
 from npucc_ir.graph import Node
 from npucc_ir.types import DType
 
-_PLAIN: dict[type[ops.Op], str] = {
-    **{op: op.__name__ for op in (ops.Abs, ops.Neg, ops.Ceil, ops.Floor, ops.Reciprocal, ops.Sqrt)},
-    **{op: op.__name__ for op in (ops.Exp, ops.Log, ops.Erf, ops.Sin, ops.Cos, ops.Relu, ops.Tanh)},
-    **{op: op.__name__ for op in (ops.Sigmoid, ops.Mish, ops.Add, ops.Sub, ops.Mul, ops.Div)},
-    **{op: op.__name__ for op in (ops.And, ops.Or, ops.Xor, ops.Not)},
-    ops.Hardswish: "HardSwish",
-    ops.Maximum: "Max",
-    ops.Minimum: "Min",
-    ops.Matmul: "MatMul",
-}
+# The ops that are one ONNX operator, by kind.
+_PLAIN = {
+    "abs": "Abs", "neg": "Neg", "ceil": "Ceil", "floor": "Floor", "reciprocal": "Reciprocal",
+    "sqrt": "Sqrt", "exp": "Exp", "log": "Log", "erf": "Erf", "sin": "Sin", "cos": "Cos",
+    "relu": "Relu", "tanh": "Tanh", "sigmoid": "Sigmoid", "mish": "Mish", "hardswish": "HardSwish",
+    "add": "Add", "sub": "Sub", "mul": "Mul", "div": "Div", "maximum": "Max", "minimum": "Min",
+    "and": "And", "or": "Or", "xor": "Xor", "not": "Not", "matmul": "MatMul",
+}  # fmt: skip
 _RELATIONS = {"lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
 
 
-@exports(*_PLAIN)
+@exports(*(ops.OPS[kind] for kind in _PLAIN))
 def plain(w: Writer, op: ops.Op, node: Node, *operands: str) -> str:
-    return w(_PLAIN[type(op)], *operands)
+    return w(_PLAIN[op.kind], *operands)
+
+
+def _camel_case(kind: str) -> str:
+    return kind.title().replace("_", "")
 
 
 def _activated(w: Writer, name: str, x: str) -> str:
@@ -99,13 +101,13 @@ def where(w: Writer, op: ops.Op, node: Node, condition: str, a: str, b: str) -> 
 @exports(ops.ReduceSum, ops.ReduceMean, ops.ReduceMax, ops.ReduceMin, ops.ReduceProd, ops.ReduceL2)
 def reduce(w: Writer, op: ops.Reduce, node: Node, x: str) -> str:
     if node.result.dtype is DType.BOOL:
-        return w.cast(w.reduce(type(op).__name__, w.cast(x, DType.I32), *op.axes), DType.BOOL)
-    return w.reduce(type(op).__name__, x, *op.axes)
+        return w.cast(w.reduce(_camel_case(op.kind), w.cast(x, DType.I32), *op.axes), DType.BOOL)
+    return w.reduce(_camel_case(op.kind), x, *op.axes)
 
 
 @exports(ops.Softmax, ops.LogSoftmax)
 def softmax(w: Writer, op: ops.Softmax | ops.LogSoftmax, node: Node, x: str) -> str:
-    return w(type(op).__name__, x, axis=op.axis)
+    return w(_camel_case(op.kind), x, axis=op.axis)
 
 
 def _parameters(w: Writer, node: Node, given: tuple[str, ...]) -> list[str]:

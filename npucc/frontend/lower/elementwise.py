@@ -44,12 +44,8 @@ def _comparison(relation: str) -> None:
     lowers(f"{relation}.Tensor {relation}.Scalar")(lowering)
 
 
-for _op in (ops.Abs, ops.Neg, ops.Ceil, ops.Floor, ops.Reciprocal, ops.Sqrt, ops.Rsqrt, ops.Exp):
+for _op in ops.plain_unary_ops():
     _unary(_op.kind, _op())
-for _float_op in (ops.Log, ops.Erf, ops.Sin, ops.Cos, ops.Relu, ops.Sigmoid, ops.Tanh, ops.Silu):
-    _unary(_float_op.kind, _float_op())
-for _activation in (ops.Mish, ops.Hardswish, ops.Hardsigmoid, ops.LogSigmoid):
-    _unary(_activation.kind, _activation())
 for _relation in ("eq", "ne", "lt", "le", "gt", "ge"):
     _comparison(_relation)
 _binary("mul.Tensor mul.Scalar", ops.Mul(), ops.And())

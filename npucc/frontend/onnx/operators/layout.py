@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npucc.core.numerics import MASK_SENTINEL
+from npucc.core.sentinels import MASK_SENTINEL
 from npucc.frontend.onnx.operators.registry import (
     SMALL,
     Ints,

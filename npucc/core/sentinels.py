@@ -1,4 +1,4 @@
-"""Numeric conventions that several stages must agree on."""
+"""The values from which on a number counts as a sentinel, and not as data."""
 
 from __future__ import annotations
 
@@ -6,7 +6,3 @@ from __future__ import annotations
 SENTINEL = 1e30
 # On its way to a softmax a value is a sentinel much sooner: older models mask with -10000.
 MASK_SENTINEL = -9e3
-
-# The widths at which the NPU holds the constants that are not weights.
-BIAS_BITS = 32
-TABLE_BITS = 16
