@@ -19,8 +19,8 @@ import networks
 from npucc.color.coloring import Coloring, color
 from npucc.color.precision import PrecisionPlan
 from npucc.core.devices import HOST
-from npucc.options.choices import Scheme
 from npucc.options.compile import Options
+from npucc.options.quantization import Scheme
 from npucc_targets.cost import CostModel
 from npucc_targets.loading import load_target
 from npucc_targets.schema import Target

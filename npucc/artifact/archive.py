@@ -18,6 +18,8 @@ from pydantic import BaseModel, ValidationError
 
 from npucc.artifact.vendor_formats import refuse_vendor_file
 from npucc_ir.diagnostics import Code, NpuccError, describe, error
+from npucc_ir.graph import Graph
+from npucc_ir.text import ParseError, parse_graph
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -122,11 +124,21 @@ class Archive:
         except (ValueError, RecursionError) as failure:
             raise self.damaged(f"its part {name} is not JSON") from failure
 
-    def model(self, name: str, model: type[M]) -> M:
+    def model(self, name: str, model: type[M], data: Any = None) -> M:
+        """Read a JSON part as a `model`, or convert `data` that came from that part."""
         try:
-            return model.model_validate(self._json(name))
+            return model.model_validate(self._json(name) if data is None else data)
         except ValidationError as failure:
             raise self.damaged(f"its part {name} is invalid: {describe(failure, 200)}") from failure
+
+    def text(self, name: str) -> str:
+        return str(self.member(name), "utf-8", "replace")
+
+    def parsed_graph(self, name: str) -> Graph:
+        try:
+            return parse_graph(self.text(name))
+        except ParseError as failure:
+            raise self.damaged(f"its graph is invalid at {failure}") from failure
 
 
 @contextmanager

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from pydantic import BaseModel
 
-from npucc.options.compile import Options
+from npucc.artifact.settings import StoredOptions
 
 
 class ColoringInputs(BaseModel):
     """Nodes are numbered in order, and so are values: the inputs, then each node's results."""
 
-    options: Options  # with every switch decided, and only the selectors that match here
+    options: StoredOptions  # with every switch decided, and only the selectors that match here
     activation_bits: dict[int, int]  # by value, where they are not the scheme's
     weight_bits: dict[int, int]  # by node, likewise
     ignored: dict[int, str]  # by node: why it is kept in float

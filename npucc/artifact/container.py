@@ -7,18 +7,20 @@ import json
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO
 
 from npucc.artifact.archive import Archive, ArchiveWriter
+from npucc.artifact.coloring_inputs import ColoringInputs
 from npucc.artifact.formats import FORMAT
+from npucc.artifact.generation import Generation
+from npucc.artifact.manifest import Manifest
+from npucc.artifact.settings import StoredOptions
+from npucc.artifact.validate import first_fault
 from npucc.core.report import Report
+from npucc.options.compile import Options
 from npucc_ir.diagnostics import Code, error
-
-if TYPE_CHECKING:  # they load NumPy and every op, which reading a report doesn't need
-    from npucc.artifact.coloring_inputs import ColoringInputs
-    from npucc.artifact.generation import Generation
-    from npucc.artifact.manifest import Manifest
-    from npucc_ir.graph import Graph
+from npucc_ir.graph import Graph
+from npucc_targets.schema import Target
 
 MAIN_ENTRY = "forward"
 GENERATION = "generation.json"
@@ -94,8 +96,6 @@ class ArtifactFile(Archive):
 
     @cached_property
     def generation(self) -> Generation | None:
-        from npucc.artifact.generation import Generation
-
         return self.model(GENERATION, Generation) if GENERATION in self._members else None
 
     @cached_property
@@ -104,29 +104,33 @@ class ArtifactFile(Archive):
 
     @cached_property
     def manifest(self) -> Manifest:
-        from npucc.artifact.manifest import Manifest
-
         return self.model(f"{self._folder}manifest.json", Manifest)
 
     @property
     def coloring_inputs(self) -> ColoringInputs:
-        from npucc.artifact.coloring_inputs import ColoringInputs
-
         return self.model(f"{self._folder}premises.json", ColoringInputs)
 
     @property
+    def target(self) -> Target:
+        return self.model("manifest.json", Target, self.manifest.target.model_dump())
+
+    def options(self, stored: StoredOptions) -> Options:
+        """Turn recorded options into live ones."""
+        return self.model("manifest.json", Options, stored.model_dump())
+
+    @property
+    def files(self) -> dict[str, bytes]:
+        """The files of the tokenizer, the processor and the chat template, by name."""
+        names = self.generation.files if self.generation else ()
+        return {name: bytes(self.member(f"files/{name}")) for name in names}
+
+    @property
     def graph_text(self) -> str:
-        return str(self.member(f"{self._folder}graph.txt"), "utf-8", "replace")
+        return self.text(f"{self._folder}graph.txt")
 
     @cached_property
     def graph(self) -> Graph:
-        from npucc.artifact.validate import first_fault
-        from npucc_ir.text import ParseError, parse_graph
-
-        try:
-            graph = parse_graph(self.graph_text)
-        except ParseError as failure:
-            raise self.damaged(f"its graph is invalid at {failure}") from failure
+        graph = self.parsed_graph(f"{self._folder}graph.txt")
         if (fault := first_fault(graph, self.manifest)) is not None:
             raise self.damaged(fault)
         return graph

@@ -5,12 +5,11 @@ from __future__ import annotations
 from pydantic import BaseModel, ConfigDict
 
 from npucc.artifact.formats import FORMAT
+from npucc.artifact.settings import StoredOptions, StoredTarget
 from npucc.artifact.signature import Signature
-from npucc.options.compile import Options
 from npucc_ir.graph import Node
 from npucc_ir.ops import Unit
 from npucc_ir.types import DType
-from npucc_targets.schema import Target
 
 
 class Encoding(BaseModel):
@@ -80,8 +79,8 @@ class Manifest(BaseModel):
 
     format: int = FORMAT
     versions: dict[str, str]
-    options: Options
-    target: Target
+    options: StoredOptions
+    target: StoredTarget
     signature: Signature
     custom_ops: list[str]
     segments: list[StoredSegment]

@@ -8,11 +8,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from npucc.artifact.structure import Structure, TensorRef
 from npucc_ir.diagnostics import Code, error
 from npucc_ir.graph import Graph, Value
-
-# A nest of containers as JSON, in which {"tensor": n} is the graph's nth input or output.
-Structure = dict[str, Any]
 
 
 class Write(BaseModel):
@@ -31,6 +29,15 @@ class Signature(BaseModel):
     written_inputs: list[Write] = []
     # Buffers that carry over from call to call. They are the graph's last inputs.
     state: list[Write] = []
+
+    @staticmethod
+    def flat(graph: Graph, result: Structure, state: Sequence[Write] = ()) -> Signature:
+        """The signature in which each input of the graph is an argument of its own."""
+        names = [value.name for value in graph.inputs[: len(graph.inputs) - len(state)]]
+        arguments: dict[str, Structure] = {
+            name: TensorRef(tensor=n) for n, name in enumerate(names)
+        }
+        return Signature(positional=names, arguments=arguments, result=result, state=list(state))
 
 
 def name_arguments(

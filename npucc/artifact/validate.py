@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 from npucc.artifact.manifest import (
     Encoding,
@@ -16,9 +15,10 @@ from npucc.artifact.manifest import (
     table_key,
 )
 from npucc.artifact.signature import Signature
+from npucc.artifact.structure import tensor_numbers
 from npucc.core.devices import HOST_NAME
 from npucc_ir.graph import Graph, Node, Value
-from npucc_ir.limits import MAX_ELEMENTS, MAX_NESTING
+from npucc_ir.limits import MAX_ELEMENTS
 from npucc_ir.tensors import Derived, State
 from npucc_ir.types import DType, TensorType
 
@@ -137,9 +137,11 @@ def _signature(graph: Graph, manifest: Manifest) -> Faults:
 def signature_faults(graph: Graph, signature: Signature) -> Faults:
     inputs, outputs = range(len(graph.inputs)), range(len(graph.outputs))
     given = len(inputs) - len(signature.state)
-    taken = [number for each in signature.arguments.values() for number in _tensors(each)]
+    taken = [number for each in signature.arguments.values() for number in tensor_numbers(each)]
     made = [
-        n for s in (signature.result, *signature.updated_arguments.values()) for n in _tensors(s)
+        n
+        for s in (signature.result, *signature.updated_arguments.values())
+        for n in tensor_numbers(s)
     ]
     if sorted(taken) != list(range(given)) or not all(number in outputs for number in made):
         yield "its signature doesn't fit its graph"
@@ -147,34 +149,3 @@ def signature_faults(graph: Graph, signature: Signature) -> Faults:
         is_inside = write.input in inputs and write.output in outputs
         if not is_inside or graph.inputs[write.input].type != graph.outputs[write.output].type:
             yield "it writes to an input that doesn't fit"
-
-
-def _tensors(structure: Any, depth: int = 0) -> Iterator[int]:
-    """The numbers of a structure's tensors, and -1 for any part that is malformed."""
-    parts: list[Any] = []
-    match structure if depth <= MAX_NESTING else None:
-        case {"tensor": int(number), **rest} if not rest:
-            yield number
-        case {"items": list(parts), "as": "list" | "tuple"}:
-            pass
-        case {"items": list(parts), "as": "namedtuple", "names": list(names)}:
-            yield from [-1] * (len(names) != len(parts))
-        case {"fields": list(pairs), "as": str()} if all(map(_is_field, pairs)):
-            parts = [part for _, part in pairs]
-        case {"array": list(parts), "of": str(), "shape": list()}:
-            pass
-        case {"float": "inf" | "-inf" | "nan"} | {"value": _} | {"device": _}:
-            pass
-        case {"dtype": str()} | {"class": str()} | {"other": str()}:
-            pass
-        case _:
-            yield -1
-    for part in parts:
-        yield from _tensors(part, depth + 1)
-
-
-def _is_field(pair: Any) -> bool:
-    match pair:
-        case [dict(key), _] if len(key) == 1 and not key.keys() & {"tensor", "items", "fields"}:
-            return not isinstance(key.get("value"), list | dict) and -1 not in _tensors(key)
-    return False

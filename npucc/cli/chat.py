@@ -37,8 +37,7 @@ def answer(
         raise error(Code.BAD_INPUT, "the artifact has no vision tower, so it takes no --image")
     Sampling.of({}, settings, len(prompts))  # before any answer is given
     images = [_fitted(path, generation) for path in pictures]
-    files = {name: bytes(file.member(f"files/{name}")) for name in generation.files}
-    chat = Chat.from_files(files, generation.config, bool(images))
+    chat = Chat.from_files(file.files, generation.config, bool(images))
     for number, prompt in enumerate(prompts):
         inputs = chat.inputs(
             prompt, images, lambda pixels: count_features(generator.encode(pixels)), raw

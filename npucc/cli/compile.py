@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import typer
-from typer import Option
 
 from npucc.api import compile_with
 from npucc.cli import flags
@@ -21,26 +20,14 @@ from npucc.util.units import size
 from npucc_ir.diagnostics import NpuccError
 
 
-@flags.with_compile_flags
+@flags.with_options()
 def compile_command(
-    source: flags.Source,
-    output: Annotated[
-        Path | None, Option("--output", "-o", help="Where to write (default: named after SOURCE).")
-    ] = None,
-    dry_run: Annotated[
-        bool | None, Option("--dry-run", help="Stop after coloring; needs no weights.")
-    ] = None,
-    dump_ir: Annotated[
-        Path | None, Option(metavar="DIR", help="Write the graph after each pass.")
-    ] = None,
-    json: flags.Json = False,
-    *,
-    given: dict[str, Any],
+    source: flags.Source, json: flags.Json = False, *, given: dict[str, Any]
 ) -> None:
     """Compile a model into an .nxq artifact, which runs on npucc's simulator."""
     from npucc.options.config import Config
 
-    settings = Config.of(**given, output=output, dry_run=dry_run, dump_ir=dump_ir)
+    settings = Config.of(**given)
     output = settings.output or default_output(source, ".nxq")
     try:
         report = compile_with(Config.of(settings, output=output), source, (), None, True).report

@@ -17,7 +17,8 @@ from npucc.explain.diff import difference, difference_view
 from npucc.explain.entries import entry_points
 from npucc.explain.explanation import Explanation
 from npucc.explain.tables import text
-from npucc.explain.what_if import WHAT_IF_OPTIONS, Case
+from npucc.explain.what_if import Case
+from npucc.options.config import Config
 from npucc_ir.diagnostics import Code, NpuccError, error
 
 Subject = Annotated[
@@ -25,7 +26,7 @@ Subject = Annotated[
 ]
 
 
-@flags.with_compile_flags
+@flags.with_options(without=("output", "dry_run"))
 def explain_command(
     subject: Subject,
     node: Annotated[
@@ -50,7 +51,8 @@ def explain_command(
     On an artifact, the flags that steer placement ask what if, and the difference is shown.
     """
     changes = given if is_artifact(Path(subject)) else {}
-    if unusable := [name for name in changes if name not in WHAT_IF_OPTIONS]:
+    what_ifs = [name for name, flag in Config.flags().items() if flag.what_if]
+    if unusable := [name for name in changes if name not in what_ifs]:
         flag = f"--{unusable[0].replace('_', '-')}"
         raise typer.BadParameter(f"{flag} applies to a SOURCE; an artifact is past that stage")
     case, what_if = _case_of(subject, given, entry), None

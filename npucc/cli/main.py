@@ -6,27 +6,55 @@ import atexit
 import gc
 import io
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from npucc.cli import compile, explain, export, inspect, parse, reduce, run, targets, verify
+from npucc.cli.flags import Command
 from npucc.cli.output import show_diagnostics
 from npucc.util.version import __version__
 from npucc_ir.diagnostics import Code, NpuccError, describe, diagnostic
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command("compile")(compile.compile_command)
-app.command("explain-coloring")(explain.explain_command)
-app.command("run")(run.run_command)
-app.command("verify")(verify.verify_command)
-app.command("parse")(parse.parse_command)
-app.command("reduce")(reduce.reduce_command)
-app.command("diff")(explain.diff_command)
-app.command("inspect")(inspect.inspect_command)
-app.command("export")(export.export_command)
-app.command("targets")(targets.targets_command)
+_COMMANDS: dict[str, Command] = {
+    "compile": compile.compile_command,
+    "explain-coloring": explain.explain_command,
+    "run": run.run_command,
+    "verify": verify.verify_command,
+    "parse": parse.parse_command,
+    "reduce": reduce.reduce_command,
+    "diff": explain.diff_command,
+    "inspect": inspect.inspect_command,
+    "export": export.export_command,
+    "targets": targets.targets_command,
+}
+
+
+class _Command(TyperCommand):
+    """Lists flags under headings, as plain text. Typer's own tables cut long flags off."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections = defaultdict(list)
+        for parameter in self.get_params(ctx):
+            heading = getattr(parameter, "rich_help_panel", None)
+            if record := parameter.get_help_record(ctx):
+                sections[heading or f"{parameter.param_type_name.title()}s"].append(record)
+        for heading, records in sections.items():
+            with formatter.section(heading):
+                formatter.write_dl(records)
+
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for _name, _run in _COMMANDS.items():
+    app.command(_name, cls=_Command, short_help=(_run.__doc__ or "").splitlines()[0])(_run)
 
 
 def _print_version(asked: bool) -> None:

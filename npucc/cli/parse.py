@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Option
@@ -27,15 +27,14 @@ Weights = Annotated[
 Anonymize = Annotated[bool, Option("--anonymize", help="Drop names and paths, and the weights.")]
 
 
+@flags.with_options("inputs", "shapes", "plugin", "trust")
 def parse_command(
     source: flags.Source,
     output: Output = None,
     weights: Weights = None,
     anonymize: Anonymize = False,
-    inputs: flags.Inputs = None,
-    shapes: flags.Shapes = None,
-    plugin: flags.Plugins = None,
-    trust: flags.Trust = None,
+    *,
+    given: dict[str, Any],
 ) -> None:
     """Save a model's captured graph as an .nir file, which `compile` and others take as SOURCE."""
     output = checked_output(output or default_output(source, ".nir"))
@@ -43,7 +42,7 @@ def parse_command(
     from npucc.debug.parse import parse
     from npucc.options.config import Config
 
-    config = Config.of(inputs=inputs, shapes=shapes or None, plugin=plugin, trust=trust)
+    config = Config.of(**given)
     keeps_values = not anonymize if weights is None else weights
     parsed = parse(source, config, keeps_values)
     if keeps_values and parsed.inputs is None:

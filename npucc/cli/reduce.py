@@ -16,7 +16,7 @@ from npucc.explain.tables import text
 from npucc_ir.diagnostics import Code, count
 
 
-@flags.with_compile_flags
+@flags.with_options(without=("output", "dry_run", "dump_ir"))
 def reduce_command(
     source: flags.Source,
     code: Annotated[

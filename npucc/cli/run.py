@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-import npucc
+from npucc.api import load
 from npucc.cli import flags
 from npucc.cli.output import show
 from npucc.explain.tables import table
@@ -16,9 +16,10 @@ from npucc.explain.tables import table
 _SHOWN_VALUES = 6
 
 
+@flags.with_options("plugin")
 def run_command(
     artifact: flags.ArtifactPath,
-    inputs: flags.Inputs = None,
+    inputs: Annotated[Path | None, Option(help="Inputs: .npz, .npy or .safetensors.")] = None,
     prompt: Annotated[
         list[str] | None, Option(help="Text to answer. Several share their images and their start.")
     ] = None,
@@ -39,24 +40,22 @@ def run_command(
     output: Annotated[
         Path | None, Option("--output", "-o", help="Write the outputs to such a file.")
     ] = None,
-    plugin: flags.Plugins = None,
+    *,
+    given: dict[str, Any],
 ) -> None:
     """Run an artifact on npucc's simulator."""
     if bool(prompt) == bool(inputs) or (image and not prompt) or (prompt and output):
         raise typer.BadParameter("give --inputs FILE [-o FILE], or --prompt TEXT [--image FILE]")
-    loaded = npucc.load(artifact, plugin=plugin or ())
-    given = {
+    loaded = load(artifact, **given)
+    sampling = {
         "max_new_tokens": max_new_tokens,
         "temperature": temperature or None,
         "top_k": top_k,
         "top_p": top_p,
+        "repetition_penalty": repetition_penalty,
         "seed": seed,
     }
-    settings: dict[str, Any] = {
-        name: each
-        for name, each in (given | {"repetition_penalty": repetition_penalty}).items()
-        if each is not None
-    }
+    settings: dict[str, Any] = {name: each for name, each in sampling.items() if each is not None}
     settings["do_sample"] = bool(settings.keys() & {"temperature", "top_k", "top_p"})
     if inputs is None:
         from npucc.cli.chat import answer

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import RenderableType
 from typer import Option
 
-import npucc
+from npucc.api import load
 from npucc.artifact.container import ArtifactFile
 from npucc.cli import flags
 from npucc.cli.output import show, show_diagnostics, show_json
 from npucc.debug.verify.results import Agreement, Verification
 from npucc.explain.tables import table, text
+from npucc.options.config import Config
 from npucc.util.plugins import load_plugins
 from npucc_ir.diagnostics import count
 
@@ -24,6 +25,7 @@ _SHOWN_NODES = 5
 _FIGURES = ("cosine>", "SQNR>", "worst channel>")
 
 
+@flags.with_options("plugin", "trust")
 def verify_command(
     artifact: flags.ArtifactPath,
     source: flags.Source,
@@ -36,9 +38,9 @@ def verify_command(
         Option(min=0, help="The relative RMS error to allow (default: 0.1 if quantized)."),
     ] = None,
     everything: Annotated[bool, Option("--all", help="List every output and node.")] = False,
-    plugin: flags.Plugins = None,
-    trust: flags.Trust = None,
     json: flags.Json = False,
+    *,
+    given: dict[str, Any],
 ) -> None:
     """Compare the simulated artifact with its source, node by node. Exits with 1 past tolerance."""
     file = ArtifactFile.open(artifact)  # a bad file is reported before the model is loaded
@@ -49,16 +51,17 @@ def verify_command(
     from npucc.frontend.sources import resolve
     from npucc.interp.tensor_files import SUFFIXES
 
-    load_plugins(plugin or ())
+    config = Config.of(**given)
+    load_plugins(config.plugin)
     shapes = [{value.name: value.shape for value in file.graph.inputs}]  # for inputs to be made up
     # Its file may define the custom operators too.
     is_raw = inputs is not None and inputs.suffix.lower() not in SUFFIXES
-    model = resolve(source, inputs=None if is_raw else inputs, shapes=shapes, trust=bool(trust))
+    model = resolve(source, inputs=None if is_raw else inputs, shapes=shapes, trust=config.trust)
     if inputs and is_raw:
         model = with_prepared(model, inputs)
     elif not inputs and (done := file.report.quantization) and done.samples > 1:
         model = with_natural_picture(model)
-    loaded = npucc.load(artifact)
+    loaded = load(artifact)
     if file.generation is None:
         from npucc.debug.verify.forward import verify
 

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from dataclasses import replace
 
 from npucc.artifact.coloring_inputs import ColoringInputs
+from npucc.artifact.settings import StoredOptions
 from npucc.color.coloring import Coloring, color
 from npucc.color.constraints import Constraint, constrained
+from npucc.color.grounds import Grounds
 from npucc.color.precision import PrecisionPlan
 from npucc.color.problem import Schedule
 from npucc.color.solver import WORK, NoPlan, solve
 from npucc.core.devices import HOST
 from npucc.options.compile import Options
 from npucc_ir import ops
-from npucc_ir.graph import Graph
-from npucc_targets.schema import Target
 
 
 def coloring_inputs_of(coloring: Coloring, options: Options) -> ColoringInputs:
     plan, nodes = coloring.precisions, list(enumerate(coloring.nodes))
     weight_bits, activation_bits = plan.default
     return ColoringInputs(
-        options=options,
+        options=StoredOptions.of(options),
         activation_bits={
             n: plan.bits(v)
             for n, v in enumerate(coloring.values)
@@ -49,27 +48,25 @@ def coloring_inputs_of(coloring: Coloring, options: Options) -> ColoringInputs:
     )
 
 
-def recolor(
-    graph: Graph, target: Target, coloring_inputs: ColoringInputs, assumed: Collection[str] = ()
-) -> Coloring:
-    """The NPU is taken to run whatever the selectors in `assumed` match."""
-    nodes, options = graph.nodes, coloring_inputs.options
+def recolor(grounds: Grounds) -> Coloring:
+    graph, target, options, inputs, assumed = grounds
+    nodes = graph.nodes
     values = graph.values
     precisions = PrecisionPlan(
         options.precision,
-        {values[n]: bits for n, bits in coloring_inputs.activation_bits.items()},
-        {nodes[n]: bits for n, bits in coloring_inputs.weight_bits.items()},
-        {nodes[n]: why for n, why in coloring_inputs.ignored.items()},
+        {values[n]: bits for n, bits in inputs.activation_bits.items()},
+        {nodes[n]: bits for n, bits in inputs.weight_bits.items()},
+        {nodes[n]: why for n, why in inputs.ignored.items()},
     )
     return color(
         graph,
         options.cost_model(target),
         options,
         precisions,
-        lambda operator: operator not in coloring_inputs.without_host_kernel,
-        {values[n] for n in coloring_inputs.state},
-        coloring_inputs.taken_bytes,
-        {nodes[n]: device for n, device in coloring_inputs.given.items()},
+        lambda operator: operator not in inputs.without_host_kernel,
+        {values[n] for n in inputs.state},
+        inputs.taken_bytes,
+        {nodes[n]: device for n, device in inputs.given.items()},
         assumed,
     )
 

@@ -22,6 +22,7 @@ from npucc.artifact.manifest import (
     operand_role,
     table_key,
 )
+from npucc.artifact.settings import StoredOptions, StoredTarget
 from npucc.artifact.signature import Program
 from npucc.color.coloring import Coloring
 from npucc.core.devices import device_name
@@ -61,8 +62,8 @@ def emit(
     }
     manifest = Manifest(
         versions={name: version(name) for name in ("npucc", "torch")},
-        options=options,
-        target=target,
+        options=StoredOptions.of(options),
+        target=StoredTarget.of(target),
         signature=program.signature,
         custom_ops=sorted({op.target for op in opaque if op.is_custom}),
         segments=_segments(coloring),

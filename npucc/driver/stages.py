@@ -13,6 +13,7 @@ from npucc.artifact.archive import replacing
 from npucc.artifact.container import ArtifactFile, ArtifactWriter
 from npucc.artifact.signature import Program
 from npucc.color.coloring import Coloring, color
+from npucc.color.grounds import Grounds
 from npucc.color.precision import PrecisionPlan
 from npucc.color.recolor import coloring_inputs_of
 from npucc.color.report import build_report
@@ -21,7 +22,7 @@ from npucc.core.report import EntryReport, QuantizationReport, Report, SelectorM
 from npucc.core.selectors import match_counts, matches_any
 from npucc.driver.emit import emit
 from npucc.driver.truncate import truncate
-from npucc.explain.what_if import Case, Grounds
+from npucc.explain.what_if import Case
 from npucc.fold.passes import fold
 from npucc.fold.rewriter import FoldContext
 from npucc.frontend.sources import Loaded
@@ -236,7 +237,7 @@ class Stages:
 
     def _grounds(self, entry: Entry) -> Grounds:
         coloring_inputs = coloring_inputs_of(entry.coloring, entry.options)
-        return Grounds(entry.program.graph, self.job.target, coloring_inputs)
+        return Grounds(entry.program.graph, self.job.target, entry.options, coloring_inputs)
 
     def write(
         self,
@@ -262,7 +263,7 @@ class Stages:
                         job.progress,
                     )
                     writer.add_entry(
-                        name, text, manifest, reports[name], self._grounds(each).coloring_inputs
+                        name, text, manifest, reports[name], self._grounds(each).inputs
                     )
                 writer.finish(parts)
             file.flush()

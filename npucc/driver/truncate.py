@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from npucc.artifact.signature import Program, Write
+from npucc.artifact.structure import Fields, Plain, Scalar, Structure, TensorRef
 from npucc.core.selectors import select
 from npucc_ir.diagnostics import Code, error
 from npucc_ir.graph import Value
@@ -34,11 +35,13 @@ def truncate(program: Program, selectors: Sequence[str]) -> None:
             graph.erase(node)
     graph.erase_if_dead(graph.nodes)
 
-    fields = [[{"value": value.name}, {"tensor": slot}] for slot, value in enumerate(ends)]
+    fields: list[tuple[Plain, Structure]] = [
+        (Scalar(value=value.name), TensorRef(tensor=slot)) for slot, value in enumerate(ends)
+    ]
     writes = enumerate(signature.state, len(ends))
     program.signature = signature.model_copy(
         update={
-            "result": {"fields": fields, "as": "dict"},
+            "result": Fields(fields=fields, kind="dict"),
             "updated_arguments": {},
             "written_inputs": [],
             "state": [Write(input=write.input, output=slot) for slot, write in writes],

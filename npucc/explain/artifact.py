@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from pydantic import BaseModel
 from rich.console import RenderableType
 
 from npucc.artifact.container import ArtifactFile
-from npucc.artifact.signature import Structure
+from npucc.artifact.structure import TensorRef, walk
 from npucc.core.report import Summary
 from npucc.explain.tables import table
 from npucc.options.compile import Options
@@ -36,26 +34,19 @@ def inspect_artifact(file: ArtifactFile) -> Inspection:
         format=manifest.format,
         versions=manifest.versions,
         target=manifest.target.name,
-        options=manifest.options,
+        options=file.options(manifest.options),
         inputs={value.name: str(value.type) for value in graph.inputs[:first_state]},
         state={value.name: str(value.type) for value in graph.inputs[first_state:]},
         outputs={
-            path or "output": str(graph.outputs[n].type)
-            for path, n in _paths(manifest.signature.result, "")
+            path or "output": str(graph.outputs[part.tensor].type)
+            for path, part in walk(manifest.signature.result)
+            if isinstance(part, TensorRef)
         },
         custom_ops=manifest.custom_ops,
         file_bytes=len(file.contents),
         tensor_bytes=file.tensor_bytes,
         summary=file.report.summary,
     )
-
-
-def _paths(structure: Structure, path: str) -> Iterator[tuple[str, int]]:
-    if "tensor" in structure:
-        yield path, structure["tensor"]
-    fields = [(key.get("value"), part) for key, part in structure.get("fields", ())]
-    for key, part in [*enumerate(structure.get("items", ())), *fields]:
-        yield from _paths(part, f"{path}.{key}" if path else str(key))
 
 
 def inspection_view(found: Inspection) -> RenderableType:

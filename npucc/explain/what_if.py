@@ -5,36 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from npucc.artifact.container import ArtifactFile
+from npucc.color.grounds import Grounds
 from npucc.core.report import Report
+from npucc.options.config import Config
 from npucc_ir.diagnostics import Code, Diagnostic, diagnostic
+from npucc_targets.loading import load_target
 
 if TYPE_CHECKING:
-    from npucc.artifact.coloring_inputs import ColoringInputs
     from npucc.color.coloring import Coloring
-    from npucc_ir.graph import Graph
-    from npucc_targets.schema import Target
-
-# The options that change a coloring and nothing before it.
-WHAT_IF_OPTIONS = (
-    "target",
-    "core_mode",
-    "pin",
-    "tie",
-    "chips",
-    "max_segments",
-    "allocator",
-    "strict",
-)
-
-
-class Grounds(NamedTuple):
-    graph: Graph
-    target: Target
-    coloring_inputs: ColoringInputs
-    assumed: Sequence[str] = ()
 
 
 @dataclass
@@ -44,16 +25,18 @@ class Case:
 
     @staticmethod
     def of_artifact(file: ArtifactFile) -> Case:
-        return Case(
-            file.report, lambda: Grounds(file.graph, file.manifest.target, file.coloring_inputs)
-        )
+        def read_grounds() -> Grounds:
+            inputs = file.coloring_inputs
+            return Grounds(file.graph, file.target, file.options(inputs.options), inputs)
+
+        return Case(file.report, read_grounds)
 
     @staticmethod
     def solved(grounds: Grounds) -> Case:
         from npucc.color.recolor import recolor
         from npucc.color.report import build_report
 
-        coloring, options = recolor(*grounds), grounds.coloring_inputs.options
+        coloring, options = recolor(grounds), grounds.options
         report = build_report(coloring, options.cost_model(grounds.target), options, [])
         case = Case(report, lambda: grounds)
         case.coloring = coloring
@@ -67,7 +50,7 @@ class Case:
     def coloring(self) -> Coloring:
         from npucc.color.recolor import recolor
 
-        return recolor(*self.grounds)
+        return recolor(self.grounds)
 
     def reproduced(self) -> Case:
         """As this version of npucc colors it, which is what its other answers compare with."""
@@ -80,22 +63,17 @@ class Case:
 
     def unbound(self) -> Case:
         """An entry point that follows the decode step has no freedom to ask about."""
-        if not (coloring_inputs := self.grounds.coloring_inputs).given:
+        if not (inputs := self.grounds.inputs).given:
             return self.reproduced()
-        freed = self.grounds._replace(
-            coloring_inputs=coloring_inputs.model_copy(update={"given": {}})
-        )
+        freed = self.grounds._replace(inputs=inputs.model_copy(update={"given": {}}))
         return Case.solved(freed).noting(
             f"{self.report.entry} follows the decode step's placement; here it is placed on its own"
         )
 
     def what_if(self, changes: Mapping[str, Any], assumed: Sequence[str]) -> Case:
         """With the same graph and precisions. Pins and ties are added to those that it has."""
-        from npucc.options.config import Config
-        from npucc_targets.loading import load_target
-
-        graph, target, coloring_inputs, _ = self.grounds
-        asked, options = Config.of(**changes), coloring_inputs.options
+        graph, target, options, inputs, _ = self.grounds
+        asked = Config.of(**changes)
         update = {name: getattr(asked, name) for name in changes if name != "target"}
         repinned = {pin.selector for pin in asked.pin}
         update["pin"] = (*(pin for pin in options.pin if pin.selector not in repinned), *asked.pin)
@@ -105,10 +83,8 @@ class Case:
             update["dynamic_activations"] = None
             if options.core_mode not in other.core_modes:
                 update.setdefault("core_mode", None)
-        coloring_inputs = coloring_inputs.model_copy(
-            update={"options": options.model_copy(update=update)}
-        )
-        case = Case.solved(Grounds(graph, other, coloring_inputs, assumed))
+        options = options.model_copy(update=update)
+        case = Case.solved(Grounds(graph, other, options, inputs, assumed))
         case.report.diagnostics += self.caveats
         if (other.native, other.constraints) != (target.native, target.constraints):
             case.noting(

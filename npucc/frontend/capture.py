@@ -15,6 +15,7 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch.jit._fuser import optimized_execution
 
 from npucc.artifact.signature import Signature, Write, name_arguments
+from npucc.artifact.structure import Unstorable, walk
 from npucc.frontend.callsite import CallSites
 from npucc.frontend.file_model import FileModel
 from npucc.frontend.functionalize import Slot
@@ -118,9 +119,9 @@ class _Call:
             arguments=self._structures,
             result=pytree.describe(result, "", as_output),
         )
-        for leaf in pytree.leaves(signature.result):
-            if "other" in leaf:
-                message = f"forward returns a {leaf['other']}, which an artifact can't store"
+        for _, part in walk(signature.result):
+            if isinstance(part, Unstorable):
+                message = f"forward returns a {part.other}, which an artifact can't store"
                 raise error(Code.NOT_CAPTURABLE, message, help="return tensors and plain values")
         for name, argument in self.arguments.items():
             now = pytree.describe(argument, name, lambda _, t: numbers.get(id(t), -1))

@@ -24,7 +24,7 @@ from npucc.hf.examples import build_example
 from npucc.interp.calls import from_file_arrays
 from npucc.interp.pytree import named_tensors
 from npucc.interp.tensor_files import read_tensors
-from npucc.options.choices import Task
+from npucc.options.entry_points import TaskName
 from npucc.util.plugins import import_file
 from npucc_ir.diagnostics import Code, Diagnostic, NpuccError, describe, did_you_mean, error
 from npucc_ir.graph import Graph, with_ingredients
@@ -103,7 +103,7 @@ def resolve(
     inputs: Path | None = None,
     *,
     weights: Weights = "whole",
-    task: Task | None = "forward",
+    task: TaskName | None = "forward",
     shapes: Sequence[Mapping[str, Shape]] = (),
     trust: bool = False,
     requantizes: bool = False,
@@ -161,7 +161,7 @@ def _from_stored_graph(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     inputs: Path | None,
-    task: Task | None,
+    task: TaskName | None,
 ) -> Loaded:
     parsed = model.parsed
     signature, graph = parsed.program.signature, parsed.program.graph
@@ -190,7 +190,7 @@ def can_generate(model: Any) -> bool:
 
 
 def _load(
-    source: str, weights: Weights, task: Task | None, trust: bool, make_inputs: bool
+    source: str, weights: Weights, task: TaskName | None, trust: bool, make_inputs: bool
 ) -> Loaded:
     if source.startswith("example:"):
         return _from_factory(source, lambda: build_example(source.removeprefix("example:")))

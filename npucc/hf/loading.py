@@ -13,12 +13,12 @@ from npucc.frontend.sources import Loaded, Weights, can_generate
 from npucc.hf import checkpoint, compressed_tensors
 from npucc.hf.dummy_inputs import DummyInputs
 from npucc.hf.meta_init import meta_init
-from npucc.options.choices import Task
+from npucc.options.entry_points import TaskName
 from npucc_ir.diagnostics import Code, NpuccError, describe, error
 
 
 def load(
-    source: str, weights: Weights, task: Task | None, make_inputs: bool, trust: bool
+    source: str, weights: Weights, task: TaskName | None, make_inputs: bool, trust: bool
 ) -> Loaded:
     if Path(source).is_dir() and not (Path(source) / "config.json").is_file():
         raise error(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from npucc.artifact.signature import Signature
+from npucc.artifact.structure import tensor_numbers
 from npucc.interp import pytree
 from npucc.interp.torch_types import TORCH_DTYPES
 from npucc_ir.diagnostics import Code, did_you_mean, error
@@ -32,7 +33,7 @@ def flat_inputs(
         if name in arguments:
             for index, given in pytree.match_tensors(expected, arguments[name], name):
                 tensors[index] = _checked(inputs[index], torch.as_tensor(given).detach())
-        elif any("tensor" in leaf for leaf in pytree.leaves(expected)):
+        elif tensor_numbers(expected):
             help = f"its inputs are {', '.join(signature.arguments)}"
             raise error(Code.BAD_INPUT, f"input {name} is missing", help=help)
     return [tensors[index] for index in range(len(tensors))]
@@ -79,7 +80,7 @@ def from_file_arrays(
     return {
         name: pytree.rebuild(expected, tensors)
         for name, expected in signature.arguments.items()
-        if any("tensor" in leaf for leaf in pytree.leaves(expected))
+        if tensor_numbers(expected)
     }
 
 

@@ -13,7 +13,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from npucc.artifact.signature import Structure
+from npucc.artifact.structure import (
+    RECORD,
+    Array,
+    ClassRef,
+    Fields,
+    Items,
+    NamedItems,
+    NonFinite,
+    Plain,
+    Scalar,
+    Structure,
+    TensorRef,
+    TorchDevice,
+    TorchDtype,
+    Unstorable,
+)
 from npucc_ir.diagnostics import Code, error
 
 # A file may ask for Transformers' caches and outputs only. Other objects come back as records.
@@ -46,29 +61,31 @@ def _fields(item: Any) -> Mapping[Any, Any] | None:
     return vars(item) if is_plain_object and not isinstance(item, enum.Enum) else None
 
 
-def _leaf(item: Any) -> Structure:
+def _plain(item: Any) -> Plain:
     if isinstance(item, enum.Enum):
-        return _leaf(item.value)
+        return _plain(item.value)
     if isinstance(item, np.generic):
-        return _leaf(item.item())
+        return _plain(item.item())
     if isinstance(item, float) and not math.isfinite(item):
-        return {"float": str(item)}
+        return NonFinite.model_validate({"float": str(item)})
     if item is None or isinstance(item, bool | int | float | str):
-        return {"value": item}
+        return Scalar(value=item)
     if isinstance(item, torch.dtype):
-        return {"dtype": str(item).removeprefix("torch.")}
+        return TorchDtype(dtype=str(item).removeprefix("torch."))
     if isinstance(item, torch.device):
-        return {"device": "cpu"}
+        return TorchDevice(device="cpu")
+    return ClassRef(name=_name(item)) if isinstance(item, type) else Unstorable(other=_name(item))
+
+
+def _leaf(item: Any) -> Array | Plain:
     if isinstance(item, np.ndarray) and item.dtype.kind in "biuf":
-        return {
-            "array": [_leaf(x) for x in item.flat],
-            "of": item.dtype.name,
-            "shape": [*item.shape],
-        }
+        return Array(array=[_plain(x) for x in item.flat], of=item.dtype.name, shape=[*item.shape])
+    return _plain(item)
+
+
+def _name(item: Any) -> str:
     named = item if hasattr(item, "__qualname__") else type(item)
-    return {
-        "class" if isinstance(item, type) else "other": f"{named.__module__}:{named.__qualname__}"
-    }
+    return RECORD if named is Record else f"{named.__module__}:{named.__qualname__}"
 
 
 def describe(
@@ -78,56 +95,52 @@ def describe(
     if depth > _MAX_DEPTH:
         raise error(Code.NOT_CAPTURABLE, f"{path[:60]}... contains itself or is nested too deeply")
     if isinstance(item, torch.Tensor):
-        return {"tensor": on_tensor(path, item)}
+        return TensorRef(tensor=on_tensor(path, item))
 
     def child(key: Any, part: Any) -> Structure:
         return describe(part, f"{path}.{key}" if path else str(key), on_tensor, depth + 1)
 
     if isinstance(item, list | tuple):
-        described: Structure = {"items": [child(*pair) for pair in enumerate(item)]}
+        items = [child(*pair) for pair in enumerate(item)]
         if hasattr(item, "_fields"):
-            return described | {"as": "namedtuple", "names": list(item._fields)}
-        return described | {"as": "list" if isinstance(item, list) else "tuple"}
+            return NamedItems(items=items, names=list(item._fields))
+        return Items(items=items, kind="list" if isinstance(item, list) else "tuple")
     if (fields := _fields(item)) is not None:
-        kind = (
-            "dict" if type(item) in (dict, collections.OrderedDict) else _leaf(type(item))["class"]
-        )
-        pairs = [[_leaf(key), child(key, part)] for key, part in fields.items()]
-        return {"fields": pairs, "as": kind}
+        kind = "dict" if type(item) in (dict, collections.OrderedDict) else _name(type(item))
+        return Fields(fields=[(_plain(k), child(k, part)) for k, part in fields.items()], kind=kind)
     return _leaf(item)
 
 
 def rebuild(structure: Structure, tensors: Sequence[torch.Tensor]) -> Any:
+    """The Python object that a structure describes, with these tensors in it."""
     match structure:
-        case {"tensor": int(index)}:
+        case TensorRef(tensor=index):
             return tensors[index]
-        case {"items": items, "as": kind}:
-            parts = [rebuild(item, tensors) for item in items]
-            if kind == "namedtuple":
-                namedtuple: Any = collections.namedtuple
-                return namedtuple("Result", structure["names"], rename=True)(*parts)
-            return parts if kind == "list" else tuple(parts)
-        case {"fields": pairs, "as": kind}:
+        case Items(items=items, kind=kind):
+            return (list if kind == "list" else tuple)(rebuild(item, tensors) for item in items)
+        case NamedItems(items=items, names=names):
+            namedtuple: Any = collections.namedtuple
+            return namedtuple("Result", names, rename=True)(*(rebuild(x, tensors) for x in items))
+        case Fields(fields=pairs):
             fields = {rebuild(key, ()): rebuild(part, tensors) for key, part in pairs}
-            cls = _rebuildable_class(kind)
-            if cls is None:
-                return fields if kind == "dict" else Record(fields)
-            instance: Any = (collections.OrderedDict if issubclass(cls, dict) else object).__new__(
-                cls
-            )
-            overwrite(instance, fields)
+            if (cls := _rebuildable_class(structure.kind)) is None:
+                return fields if structure.kind == "dict" else Record(fields)
+            base: Any = collections.OrderedDict if issubclass(cls, dict) else object
+            overwrite(instance := base.__new__(cls), fields)
             return instance
-        case {"float": str(text)}:
-            return float(text)
-        case {"dtype": str(name)} if isinstance(vars(torch).get(name), torch.dtype):
+        case Scalar(value=value):
+            return value
+        case NonFinite():
+            return float(structure.float)
+        case TorchDtype(dtype=name) if isinstance(vars(torch).get(name), torch.dtype):
             return vars(torch)[name]
-        case {"device": _}:
+        case TorchDevice():
             return torch.device("cpu")
-        case {"array": items, "of": dtype, "shape": shape}:
-            return np.array([rebuild(item, ()) for item in items], dtype).reshape(shape)
-        case {"class": str(name)}:
+        case Array(array=elements, of=dtype, shape=shape):
+            return np.array([rebuild(each, ()) for each in elements], dtype).reshape(shape)
+        case ClassRef(name=name):
             return _rebuildable_class(name)
-    return structure.get("value")
+    return None
 
 
 def _rebuildable_class(name: str) -> type | None:
@@ -154,16 +167,16 @@ def match_tensors(structure: Structure, given: Any, path: str) -> Iterator[tuple
         )
 
     match structure:
-        case {"tensor": int(index)}:
+        case TensorRef(tensor=index):
             if not isinstance(given, torch.Tensor | np.ndarray):
                 raise mismatch("a tensor")
             yield index, given
-        case {"items": items}:
+        case Items(items=items) | NamedItems(items=items):
             if not isinstance(given, list | tuple) or len(given) != len(items):
                 raise mismatch(f"a sequence of {len(items)}")
             for position, (item, part) in enumerate(zip(items, given, strict=True)):
                 yield from match_tensors(item, part, f"{path}.{position}")
-        case {"fields": pairs}:
+        case Fields(fields=pairs):
             expected = {rebuild(key, ()): part for key, part in pairs}
             fields = _fields(given)
             if fields is None or set(fields) != set(expected):
@@ -171,15 +184,7 @@ def match_tensors(structure: Structure, given: Any, path: str) -> Iterator[tuple
             for key, part in expected.items():
                 yield from match_tensors(part, fields[key], f"{path}.{key}")
         case _ if _leaf(given) != structure:
-            raise mismatch(structure.get("other") or repr(rebuild(structure, ())))
-
-
-def leaves(structure: Structure) -> Iterator[Structure]:
-    if "items" in structure or "fields" in structure:
-        for part in structure.get("items") or [pair[1] for pair in structure.get("fields", ())]:
-            yield from leaves(part)
-    else:
-        yield structure
+            raise mismatch(getattr(structure, "other", "") or repr(rebuild(structure, ())))
 
 
 def named_tensors(item: Any, root: str = "") -> dict[str, torch.Tensor]:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, field_validator
 
 from npucc.core.devices import HOST, device_name
-from npucc.options.choices import Allocator
+from npucc.options.declare import ANY_CASE, ONE_OR_MANY, Flag, one_or_many
 from npucc.options.entry_points import EntryOptions, split_selectors
-from npucc.options.quantization import QuantizationOptions, any_case, one_or_many
+from npucc.options.quantization import QuantizationOptions
 from npucc_ir.diagnostics import Code, count, error
 from npucc_targets.cost import CostModel
 from npucc_targets.schema import Target
@@ -54,15 +54,33 @@ class Tie(BaseModel):
 class Options(EntryOptions, QuantizationOptions):
     """Everything that shapes an artifact, and is recorded in it. No paths belong here."""
 
-    allocator: Annotated[Allocator, BeforeValidator(any_case)] = "optimal"
-    pin: tuple[Pin, ...] = ()
-    tie: tuple[Tie, ...] = ()
-    chips: Annotated[int, Field(ge=1, le=64)] = 1
-    max_segments: Annotated[int, Field(ge=1)] | None = None
-    core_mode: Annotated[str | None, BeforeValidator(any_case)] = None
-    strict: bool = False
-    disable_fold: Annotated[tuple[str, ...], BeforeValidator(one_or_many)] = ()
-    drop_float_round_trips: bool = False
+    heading = "Placement and folding"
+
+    allocator: Annotated[
+        Literal["optimal", "greedy"],
+        ANY_CASE,
+        Flag("greedy puts every legal op on the NPU.", what_if=True),
+    ] = "optimal"
+    pin: Annotated[
+        tuple[Pin, ...],
+        Flag("Put these nodes on host, npu or npu:N.", "SELECTOR=DEVICE", what_if=True),
+    ] = ()
+    tie: Annotated[
+        tuple[Tie, ...], Flag("Keep these nodes on one device.", "SELECTOR[,...]", what_if=True)
+    ] = ()
+    chips: Annotated[int, Field(ge=1, le=64), Flag("How many chips there are.", what_if=True)] = 1
+    max_segments: Annotated[
+        PositiveInt | None,
+        Flag("The most NPU segments; 1 gives head, body and tail.", what_if=True),
+    ] = None
+    core_mode: Annotated[
+        str | None, ANY_CASE, Flag("How cores share work, such as global8.", what_if=True)
+    ] = None
+    strict: Annotated[bool, Flag("Fail if an operator can't run on the NPU.", what_if=True)] = False
+    disable_fold: Annotated[tuple[str, ...], ONE_OR_MANY, Flag("Turn a fold off.", "NAME")] = ()
+    drop_float_round_trips: Annotated[
+        bool, Flag("Drop casts such as f32 to f16 to f32, though they round.")
+    ] = False
 
     @field_validator("pin", mode="before")
     @classmethod

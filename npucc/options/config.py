@@ -9,39 +9,53 @@ import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_origin
 
+import yaml
 from pydantic import BeforeValidator, ByteSize, Field, ValidationError
 
 from npucc.options.compile import Options
-from npucc.options.quantization import Override, any_case
+from npucc.options.declare import ONE_OR_MANY, Flag, any_case
+from npucc.options.quantization import Override
 from npucc.util.text_files import read_text
 from npucc_ir.diagnostics import Code, NpuccError, describe, did_you_mean, error
 from npucc_ir.limits import MAX_NESTING, MAX_SETTINGS, MAX_TEXT_BYTES, require_within
 
 RANDOM = "random"  # in place of calibration data
+DEFAULT_MEMORY_GB = 4
 
 _Text = Annotated[str, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
+_Device = Annotated[
+    str, BeforeValidator(lambda v: any_case(str(v))), Field(pattern=r"^(cpu|cuda(:\d+)?)$")
+]
 
 
 class Config(Options):
     """The options, and the settings that an artifact doesn't record: paths and resources."""
 
-    target: _Text = "aries-rb"
-    inputs: Path | None = None
-    calibration: Any = None  # a path, "random", or an iterable of samples
-    output: Path | None = None
-    dump_ir: Path | None = None
+    heading = "Files and resources"
+
+    target: Annotated[
+        _Text, Flag("A name from `npucc targets`, or a .toml file.", "NAME", what_if=True)
+    ] = "aries-rb"
+    inputs: Annotated[Path | None, Flag("Example inputs: .npz, .npy or .safetensors.")] = None
+    calibration: Annotated[  # from Python, also an iterable of samples
+        Any, Flag("Pictures, tensor files, a list of paths, text, JSON Lines, or `random`.", "PATH")
+    ] = None
+    output: Annotated[
+        Path | None, Flag("Where to write (default: named after SOURCE).", short="-o")
+    ] = None
+    dump_ir: Annotated[Path | None, Flag("Write the graph after each pass.", "DIR")] = None
     plugin: Annotated[
-        tuple[_Text, ...],
-        BeforeValidator(lambda v: (v,) if isinstance(v, str | os.PathLike) else v),
+        tuple[_Text, ...], ONE_OR_MANY, Flag("A file or module with custom operators.", "FILE")
     ] = ()
-    dry_run: bool = False
-    trust: bool = False  # a source may run code of its own
-    device: Annotated[
-        str, BeforeValidator(lambda v: any_case(str(v))), Field(pattern=r"^(cpu|cuda(:\d+)?)$")
-    ] = "cpu"
-    memory_limit: Annotated[ByteSize, Field(gt=0)] | None = None
+    dry_run: Annotated[bool, Flag("Stop after coloring; needs no weights.")] = False
+    trust: Annotated[bool, Flag("Let SOURCE run code: pickles, or a model's remote code.")] = False
+    device: Annotated[_Device, Flag("Where to calibrate.", "cpu|cuda")] = "cpu"
+    memory_limit: Annotated[
+        Annotated[ByteSize, Field(gt=0)] | None,
+        Flag(f"Such as 2GB; the rest goes to disk (default: {DEFAULT_MEMORY_GB}GB).", "SIZE"),
+    ] = None
 
     @staticmethod
     def of(
@@ -67,12 +81,8 @@ class Config(Options):
 
     @property
     def options(self) -> Options:
-        return Options(
-            **{
-                name: getattr(self, name)
-                for name in self.model_fields_set & Options.model_fields.keys()
-            }
-        )
+        given = self.model_fields_set & Options.model_fields.keys()
+        return Options(**{name: getattr(self, name) for name in given})
 
     @property
     def has_real_data(self) -> bool:
@@ -103,8 +113,6 @@ def _bad_setting(
 
 
 def _read(path: Path) -> dict[str, Any]:
-    import yaml
-
     parsers: dict[str, Any] = {
         ".toml": tomllib.loads,
         ".json": json.loads,
@@ -145,8 +153,9 @@ def _respelled(stated: Mapping[Any, Any], where: str) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for key, value in stated.items():
         name = re.sub(r"[-\s]+", "_", str(key).strip().lower())
-        if name in ("pins", "ties", "overrides", "plugins", "disable_folds", "image_sizes"):
-            name = name[:-1]
+        singular = name.removesuffix("s")
+        if singular in Config.model_fields and get_origin(Config.value_type(singular)) is tuple:
+            name = singular
         if name in settings:
             raise error(Code.BAD_OPTION, f"{where} sets {name} twice")
         settings[name] = value
@@ -163,7 +172,7 @@ def _beside(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
                 for found in (located(name, each) for each in value)
             ]
         is_path = isinstance(value, str) and (
-            name in ("inputs", "output", "dump_ir")
+            (name in Config.model_fields and Config.value_type(name) is Path)
             or (name == "calibration" and value != RANDOM)
             or (name in ("target", "plugin") and value.lower().endswith((".toml", ".py", ".so")))
         )

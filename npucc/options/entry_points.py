@@ -4,20 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
-from npucc.options.choices import Task, WindowAttention
-from npucc.options.quantization import any_case, one_or_many
+from npucc.options.declare import ANY_CASE, Flag, OptionGroup, one_or_many
 
-_FOR_GENERATING = (
-    "max_context",
-    "prefill_chunk",
-    "decode_window",
-    "window_attention",
-    "image_size",
-)
+TaskName = Literal["generate", "forward"]
+
+DEFAULT_CONTEXT = 1024
 
 
 def _sizes(text: Any) -> Any:
@@ -68,21 +63,48 @@ def _selectors(given: Any) -> Any:
     return [selector for each in given for selector in split_selectors(each)]
 
 
+Selectors = Annotated[tuple[str, ...], BeforeValidator(_selectors)]
 Images = Annotated[tuple[tuple[PositiveInt, PositiveInt], ...], BeforeValidator(_images)]
 Shapes = Annotated[dict[str, tuple[PositiveInt, ...]], BeforeValidator(_shapes)]
 
 
-class EntryOptions(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+class EntryOptions(OptionGroup):
+    heading = "Entry points"
 
-    task: Annotated[Task | None, BeforeValidator(any_case)] = None
-    shapes: Annotated[tuple[Shapes, ...], BeforeValidator(_each)] = ()
-    outputs: Annotated[tuple[str, ...], BeforeValidator(_selectors)] = ()
-    max_context: Annotated[int, Field(ge=2, le=1 << 24)] | None = None
-    prefill_chunk: Annotated[int, Field(ge=1, le=8192)] = 64
-    decode_window: Annotated[int, Field(ge=2, le=8192)] | None = None
-    window_attention: Annotated[WindowAttention, BeforeValidator(any_case)] = "causal"
-    image_size: Annotated[tuple[Images, ...], BeforeValidator(_each)] = ()
+    task: Annotated[
+        TaskName | None,
+        ANY_CASE,
+        Flag("Default: generate for a Hugging Face language model, unless --inputs is given."),
+    ] = None
+    shapes: Annotated[
+        tuple[Shapes, ...],
+        BeforeValidator(_each),
+        Flag("A variant for inputs of these sizes.", "NAME=1x3x224x224[,...]"),
+    ] = ()
+    outputs: Annotated[Selectors, Flag("End the graph at these nodes.", "SELECTOR[,...]")] = ()
+    max_context: Annotated[
+        int | None,
+        Field(ge=2, le=1 << 24),
+        Flag(f"The tokens that the cache holds (default: {DEFAULT_CONTEXT}).", for_generating=True),
+    ] = None
+    prefill_chunk: Annotated[
+        int, Field(ge=1, le=8192), Flag("The tokens that one prefill reads.", for_generating=True)
+    ] = 64
+    decode_window: Annotated[
+        int | None,
+        Field(ge=2, le=8192),
+        Flag("Add an entry point that scores so many tokens.", for_generating=True),
+    ] = None
+    window_attention: Annotated[
+        Literal["causal", "bidirectional"],
+        ANY_CASE,
+        Flag("Whether a window's tokens see later ones.", for_generating=True),
+    ] = "causal"
+    image_size: Annotated[
+        tuple[Images, ...],
+        BeforeValidator(_each),
+        Flag("A variant of the vision tower for such images.", "WxH[,...]", for_generating=True),
+    ] = ()
 
     @model_validator(mode="after")
     def _for_one_task(self) -> Self:
@@ -94,15 +116,12 @@ class EntryOptions(BaseModel):
 
     @property
     def _asked_of_generating(self) -> list[str]:
-        changed = [
-            name
-            for name in _FOR_GENERATING
-            if getattr(self, name) != type(self).model_fields[name].default
-        ]
+        names = (name for name, flag in self.flags().items() if flag.for_generating)
+        changed = [n for n in names if getattr(self, n) != type(self).model_fields[n].default]
         return changed + ["task generate"] * (self.task == "generate")
 
     @property
-    def wanted_task(self) -> Task | None:
+    def wanted_task(self) -> TaskName | None:
         """None if nothing that was given implies one."""
         if self._asked_of_generating:
             return "generate"

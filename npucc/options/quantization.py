@@ -6,11 +6,22 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    field_validator,
+    model_validator,
+)
 
-from npucc.options.choices import Observer, Preset, Scheme
+from npucc.options.declare import ANY_CASE, ONE_OR_MANY, Flag, OptionGroup, any_case, one_or_many
 from npucc_targets.cost import Precision
 from npucc_targets.schema import Precisions
+
+Scheme = Literal["auto", "w8a8", "w8a16", "w4a8", "w4a16", "none"]
+Preset = Literal["classification", "vision-transformer", "llm", "multimodal"]
 
 PRESETS: dict[str, dict[str, Any]] = {
     # Convolutional networks bear 8 bits throughout.
@@ -29,22 +40,15 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def any_case(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
-def one_or_many(value: Any) -> Any:
-    return (value,) if isinstance(value, str) else value
-
-
 def _number_or_word(value: Any) -> Any:
     return int(value) if isinstance(value, str) and value.strip().isdigit() else any_case(value)
 
 
 ObserverName = Annotated[
-    Observer,
+    Literal["minmax", "percentile", "mse"],
     BeforeValidator(lambda v: re.sub(r"[-_\s]", "", v).lower() if isinstance(v, str) else v),
 ]
+EmbeddingBits = Annotated[Literal[4, 8, "float"], BeforeValidator(_number_or_word)]
 GroupSize = Annotated[int, Field(ge=0)]  # 0 for one scale a channel
 
 
@@ -90,25 +94,35 @@ class Override(BaseModel):
         return f"{self.select}: {', '.join(f'{k}={v}' for k, v in self.settings.items())}"
 
 
-class QuantizationOptions(BaseModel):
-    """Where a switch is None, npucc decides; the report says what took effect."""
+class QuantizationOptions(OptionGroup):
+    """How a model is quantized. npucc decides a switch that is None, and the report says how."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    heading = "Quantization"
 
-    preset: Annotated[Preset | None, BeforeValidator(any_case)] = None
-    quant: Annotated[Scheme, BeforeValidator(any_case)] = "auto"
-    error_budget: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.03
-    ignore: Annotated[tuple[str, ...], BeforeValidator(one_or_many)] = ()
-    override: tuple[Override, ...] = ()
-    observer: ObserverName = "mse"
-    percentile: Annotated[float, Field(gt=50, le=100)] = 99.999
-    group_size: GroupSize = 32
-    embedding_bits: Annotated[Literal[4, 8, "float"], BeforeValidator(_number_or_word)] = 8
-    bias_correction: bool = True
-    gptq: bool | None = None
-    smoothquant: bool | None = None
-    smoothing_alpha: Annotated[float, Field(ge=0, le=1)] | None = None
-    dynamic_activations: bool | None = None
+    preset: Annotated[Preset | None, ANY_CASE, Flag("Defaults for a kind of model.")] = None
+    quant: Annotated[Scheme, ANY_CASE, Flag("Bits of weights and activations.")] = "auto"
+    error_budget: Annotated[
+        FiniteFloat, Field(ge=0), Flag("The relative error that auto may add for speed.")
+    ] = 0.03
+    ignore: Annotated[
+        tuple[str, ...], ONE_OR_MANY, Flag("Keep these nodes in float, on the host.", "SELECTOR")
+    ] = ()
+    override: Annotated[
+        tuple[Override, ...], Flag("Give these nodes other bits, such as w8.", "SELECTOR=BITS")
+    ] = ()
+    observer: Annotated[ObserverName, Flag("How 8-bit ranges are clipped.")] = "mse"
+    percentile: Annotated[float, Field(gt=50, le=100), Flag("For that observer.")] = 99.999
+    group_size: Annotated[GroupSize, Flag("Of 4-bit weights; 0 is by channel.")] = 32
+    embedding_bits: Annotated[EmbeddingBits, Flag("Of embedding tables.", "8|4|float")] = 8
+    bias_correction: Annotated[bool, Flag("Undo the shift that rounding gives a mean.")] = True
+    gptq: Annotated[bool | None, Flag("Round by GPTQ (default: given enough data).")] = None
+    smoothquant: Annotated[bool | None, Flag("Move outliers from activations to weights.")] = None
+    smoothing_alpha: Annotated[
+        float | None, Field(ge=0, le=1), Flag("SmoothQuant's strength (default: searched).")
+    ] = None
+    dynamic_activations: Annotated[
+        bool | None, Flag("Per-token scales (default: if the target has them).")
+    ] = None
 
     @model_validator(mode="before")
     @classmethod

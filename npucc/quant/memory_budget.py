@@ -9,12 +9,12 @@ from collections.abc import Sequence
 
 import torch
 
+from npucc.options.config import DEFAULT_MEMORY_GB
 from npucc.quant.overrides import weight_keys
 from npucc.util.units import size
 from npucc_ir.diagnostics import Code, error
 from npucc_ir.graph import Graph
 
-_DEFAULT_LIMIT = 4 * 10**9
 _MAX_WORKERS = 16
 # Estimates. A task has a block of weights in several forms, and a node's tensors in several.
 _BLOCK_BYTES = 160 << 20
@@ -58,7 +58,7 @@ def split_memory(
             f" {size(fixed + task)}"
         )
         raise error(Code.NO_RESOURCES, message, help="raise the limit")
-    spare = max((limit or _DEFAULT_LIMIT) - fixed - task, 0)
+    spare = max((limit or DEFAULT_MEMORY_GB * 10**9) - fixed - task, 0)
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from npucc.artifact.signature import Signature
+from npucc.artifact.structure import children, tensor_numbers
 from npucc.core.sentinels import SENTINEL
-from npucc.interp.pytree import leaves
 from npucc_ir.graph import Graph, Value
 
 _MIN_ELEMENTS = 8  # a slice with fewer may be small by chance
@@ -23,9 +23,8 @@ _MIN_ELEMENTS = 8  # a slice with fewer may be small by chance
 
 def output_shares(graph: Graph, signature: Signature) -> dict[Value, float]:
     """Each field of the result counts once, however many tensors it holds, as a cache does."""
-    result = signature.result
-    fields = result.get("items") or [part for _, part in result.get("fields", ())] or [result]
-    groups = [[leaf["tensor"] for leaf in leaves(each) if "tensor" in leaf] for each in fields]
+    fields = [part for _, part in children(signature.result)] or [signature.result]
+    groups = [tensor_numbers(each) for each in fields]
     groups.append(sorted(set(range(len(graph.outputs))).difference(*groups)))
     shares: dict[Value, float] = defaultdict(float)
     for group in groups:

@@ -74,7 +74,7 @@ def test_nodes_have_module_paths_and_source_lines(exported):
     artifact = compile_file(exported)
     linear = next(node for node in artifact.report.nodes if node.op == "linear")
     file, line = linear.source.split(":")
-    assert (linear.module, file) == ("body.0", "test_exported.py")
+    assert (linear.module, file) == ("body.0", "test_pt2.py")
     assert "self.body(x)" in Path(__file__).read_text().splitlines()[int(line) - 1]
     assert operators(artifact)["gelu"] == 1
     assert codes(artifact.report) == ["N101"]

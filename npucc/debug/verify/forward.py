@@ -33,7 +33,7 @@ def verify(artifact: Artifact, source: Loaded, tolerance: float | None = None) -
     captured, _ = source.capture(source.args, source.kwargs)
     arguments = name_arguments(captured.signature.positional, source.args, source.kwargs)
     inputs = flat_inputs(captured.signature, captured.graph.inputs, arguments)
-    reference = Reference(captured, artifact._file.manifest)
+    reference = Reference(captured, artifact._file)
     entries = map(artifact._file.entry, artifact._file.entry_names)
     file = next((each for each in entries if reference.is_graph_of(each.graph)), None)
     if file is None:
@@ -48,7 +48,7 @@ def verify(artifact: Artifact, source: Loaded, tolerance: float | None = None) -
     with open_resources(_HELD_BYTES, 1, "cpu", None) as resources:
 
         def without(rule: str) -> Reference:
-            other = Reference(captured, file.manifest, [rule])
+            other = Reference(captured, file, [rule])
             other.run(inputs, resources)
             return other
 

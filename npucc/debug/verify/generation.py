@@ -34,8 +34,7 @@ def verify_generation(
         raise error(Code.MISMATCH, "the artifact generates text, and the source can't")
     inputs = {name: each for name, each in source.example.items() if isinstance(each, Tensor)}
     if prompt is not None or not (has_inputs or generation.towers or not generation.files):
-        files = {name: bytes(artifact._file.member(f"files/{name}")) for name in generation.files}
-        chat = Chat.from_files(files, generation.config, has_images=False)
+        chat = Chat.from_files(artifact._file.files, generation.config, has_images=False)
         inputs = chat.inputs(_PROMPT if prompt is None else prompt, [], lambda _: 0)
     if "input_ids" not in inputs:
         raise error(Code.BAD_INPUT, "the inputs hold no input_ids")

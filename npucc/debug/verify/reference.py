@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from npucc.artifact.manifest import Manifest
+from npucc.artifact.container import ArtifactFile
 from npucc.artifact.signature import Program
 from npucc.debug.verify.metrics import agreement
 from npucc.driver.truncate import truncate
@@ -33,12 +33,12 @@ class Reference:
     """
 
     def __init__(
-        self, captured: Program, manifest: Manifest, disabled: Collection[str] = ()
+        self, captured: Program, file: ArtifactFile, disabled: Collection[str] = ()
     ) -> None:
         graph, copies = copied(captured.graph)
         heirs: dict[Value, Value] = {}
-        graph.on_replace, options = heirs.__setitem__, manifest.options
-        context = FoldContext(manifest.target, options.drop_float_round_trips)
+        graph.on_replace, options = heirs.__setitem__, file.options(file.manifest.options)
+        context = FoldContext(file.target, options.drop_float_round_trips)
         fold(graph, context, [*options.disable_fold, *disabled])
         self.captured, self.program, self.graph = captured, replace(captured, graph=graph), graph
         if options.outputs:

@@ -98,7 +98,7 @@ class Replay(Simulator):
         """The override that gives it all the bits that the NPU has, if it lacks any."""
         encodings = (self._manifest.encodings.get(v.name) for v in (*node.operands, *node.results))
         has_narrow_weight = any(weight.bits < 8 for _, weight in self._weights(node))
-        can_widen = 16 in self._manifest.target.precisions.activation_bits
+        can_widen = 16 in self._file.target.precisions.activation_bits
         if can_widen and any(encoding and encoding.bits < 16 for encoding in encodings):
             return "w8a16" if has_narrow_weight else "a16"
         return "w8" if has_narrow_weight else None

@@ -12,6 +12,7 @@ import transformers
 from torch import Tensor
 
 from npucc.artifact.signature import Program, Signature
+from npucc.artifact.structure import Scalar, TensorRef
 from npucc.driver.generate.shape_template import ShapeTemplate, not_stepwise
 from npucc.hf.decoder_inputs import token_axis
 from npucc_ir import ops
@@ -106,10 +107,8 @@ def _add_wide_windows(template: ShapeTemplate, config: Any, context: int) -> Non
 
 
 def as_program(graph: Graph) -> Program:
-    names = [value.name for value in graph.inputs]
-    arguments = {name: {"tensor": number} for number, name in enumerate(names)}
-    result = {"tensor": 0} if graph.outputs else {"value": None}
-    return Program(graph, Signature(positional=names, arguments=arguments, result=result), [])
+    result = TensorRef(tensor=0) if graph.outputs else Scalar(value=None)
+    return Program(graph, Signature.flat(graph, result), [])
 
 
 def add_cache(

@@ -26,7 +26,7 @@ from npucc.runtime.simulator import StoredTensors
 from npucc_ir.diagnostics import Diagnostic
 from npucc_ir.graph import Value
 from npucc_ir.tensors import Literal, Weight
-from npucc_ir.text import ParseError, is_printed_in_full, parse_graph, print_graph
+from npucc_ir.text import is_printed_in_full, print_graph
 
 
 class Index(BaseModel):
@@ -95,10 +95,7 @@ def read_nir(path: Path) -> CapturedGraph:
     """Weights are read only when they are needed."""
     file = _NirFile.open(path)
     index, memory = file.model("index.json", Index), StoredTensors(file)
-    try:
-        graph = parse_graph(str(file.member("graph.txt"), "utf-8", "replace"))
-    except ParseError as failure:
-        raise file.damaged(f"its graph is invalid at {failure}") from failure
+    graph = file.parsed_graph("graph.txt")
     if (fault := next(signature_faults(graph, index.signature), None)) is not None:
         raise file.damaged(fault)
     require_allowed_calls(graph)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from npucc.artifact.signature import Program, Signature, Write, name_arguments
+from npucc.artifact.structure import Items, TensorRef
 from npucc.interp import pytree
 from npucc.interp.calls import finish_call, flat_inputs
 from npucc.interp.const_eval import evaluate
@@ -90,11 +91,6 @@ def values_of(
 
 def flat_signature(graph: Graph, state: Sequence[Write] = ()) -> Signature:
     """Each input is an argument of its own, and the result is a tuple."""
-    names = [value.name for value in graph.inputs[: len(graph.inputs) - len(state)]]
     slots = sorted(set(range(len(graph.outputs))) - {write.output for write in state})
-    return Signature(
-        positional=names,
-        arguments={name: {"tensor": number} for number, name in enumerate(names)},
-        result={"items": [{"tensor": slot} for slot in slots], "as": "tuple"},
-        state=list(state),
-    )
+    result = Items(items=[TensorRef(tensor=slot) for slot in slots], kind="tuple")
+    return Signature.flat(graph, result, state)
