@@ -17,9 +17,7 @@ from torch import Tensor
 import npucc
 from npucc.export.folder import MANIFEST, export_onnx
 from npucc.frontend.sources import resolve
-from npucc.interp.integer_ops import look_up
-from npucc.interp.integer_weight import IntegerWeight
-from npucc.interp.kernels import run_kernel
+from npucc.interp.bindings import bind_host
 from npucc.interp.pytree import named_tensors
 from npucc.interp.torch_types import widened
 
@@ -66,15 +64,10 @@ class Chain:
 
     def _on_host(self, entry: str, step: Any, values: dict[str, Tensor]) -> dict[str, Tensor]:
         nodes = {node.name: node for node in self._artifact._file.entry(entry).graph.nodes}
-        simulator = self._artifact._entries[entry]
+        constants = self._artifact._entries.simulator(entry).constants
         own = {info["name"]: values[info["name"]] for info in step["inputs"]}
         for node in (nodes[info["name"]] for info in step["nodes"]):
-            operands: list[Any] = [
-                simulator.operand(node, n, on_npu=False) if value.is_constant else own[value.name]
-                for n, value in enumerate(node.operands)
-            ]
-            is_table = operands and isinstance(operands[0], IntegerWeight)
-            results = [look_up(node, *operands)] if is_table else run_kernel(node.op, operands)
+            results = bind_host(node, constants)([own[value.name] for value in node.variables])
             own |= {value.name: x for value, x in zip(node.results, results, strict=True)}
         return {info["name"]: own[info["name"]] for info in step["outputs"]}
 

@@ -13,13 +13,13 @@ from npucc.artifact.archive import Archive, ArchiveWriter
 from npucc.artifact.coloring_inputs import ColoringInputs
 from npucc.artifact.formats import FORMAT
 from npucc.artifact.generation import Generation
-from npucc.artifact.manifest import Manifest
+from npucc.artifact.manifest import Encoding, Manifest, StoredSegment
 from npucc.artifact.settings import StoredOptions
 from npucc.artifact.validate import first_fault
 from npucc.core.report import Report
 from npucc.options.compile import Options
 from npucc_ir.diagnostics import Code, error
-from npucc_ir.graph import Graph
+from npucc_ir.graph import Graph, Node, Value
 from npucc_targets.schema import Target
 
 MAIN_ENTRY = "forward"
@@ -127,6 +127,17 @@ class ArtifactFile(Archive):
     @property
     def graph_text(self) -> str:
         return self.text(f"{self._folder}graph.txt")
+
+    def segments(self) -> list[tuple[StoredSegment, list[Node]]]:
+        """The schedule's segments, each with its nodes."""
+        nodes = {node.name: node for node in self.graph.nodes}
+        return [(each, [nodes[name] for name in each.nodes]) for each in self.manifest.segments]
+
+    def encodings(self) -> dict[Value, Encoding]:
+        """The encodings by value. Equal ones are one object, which compares at once."""
+        stored, alike = self.manifest.encodings, dict[Encoding, Encoding]()
+        floats = (v for v in self.graph.values if v.dtype.is_float and self.manifest.is_quantized)
+        return {v: alike.setdefault(e, e) for v in floats if (e := stored.get(v.name))}
 
     @cached_property
     def graph(self) -> Graph:

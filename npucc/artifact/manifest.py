@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from functools import cached_property
+
 from pydantic import BaseModel, ConfigDict
 
 from npucc.artifact.formats import FORMAT
 from npucc.artifact.settings import StoredOptions, StoredTarget
 from npucc.artifact.signature import Signature
+from npucc.core.devices import HOST_NAME
 from npucc_ir.graph import Node
 from npucc_ir.ops import Unit
+from npucc_ir.tensors import State
 from npucc_ir.types import DType
 
 
@@ -87,12 +91,26 @@ class Manifest(BaseModel):
     arenas: dict[str, StoredArena]  # by device
     encodings: dict[str, Encoding]  # of the NPU's activations, by value
     constants: dict[str, Stored]  # in their own types, by value
-    npu_constants: dict[str, NpuConstant]  # by `npu_constant_key`
-    weights: dict[str, StoredWeight]  # by `npu_constant_key`
+    npu_constants: dict[str, NpuConstant]  # by `quantized_key`
+    weights: dict[str, StoredWeight]  # by `quantized_key`
     integer_tables: list[str]  # the embeddings on the host whose tables are among the weights
     # Values that hold the source model's with each channel divided: the axis, and the divisors.
     smoothed: dict[str, tuple[int, Stored]]
     initial_state: list[Stored]
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.options.quant != "none"
+
+    @cached_property
+    def integer_nodes(self) -> set[str]:
+        """The names of the nodes that compute in integers."""
+        on_chips = (segment for segment in self.segments if segment.device != HOST_NAME)
+        return {name for segment in on_chips for name in segment.nodes if self.is_quantized}
+
+    def key_of(self, node: Node, index: int) -> str | None:
+        is_table = node.op.is_lookup and node.name in self.integer_tables
+        return quantized_key(node, index, node.name in self.integer_nodes, is_table)
 
 
 def operand_role(node: Node, index: int) -> str | None:
@@ -108,10 +126,10 @@ def operand_role(node: Node, index: int) -> str | None:
     return None if is_immediate else "table"
 
 
-def table_key(node: Node) -> str:
-    """An embedding's table is stored as a head that is tied to it would store it."""
-    return f"{node.operands[0].name}:weight0"
-
-
-def npu_constant_key(node: Node, index: int) -> str:
-    return f"{node.operands[index].name}:{operand_role(node, index)}"
+def quantized_key(node: Node, index: int, in_integers: bool, has_integer_table: bool) -> str | None:
+    """The key of a constant operand that is stored in integers; None if it is stored as it is."""
+    value = node.operands[index]
+    if has_integer_table and index == 0:  # as a head that is tied to it would store it
+        return f"{value.name}:weight0"
+    role = operand_role(node, index) if in_integers and not isinstance(value.data, State) else None
+    return role and f"{value.name}:{role}"

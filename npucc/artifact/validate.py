@@ -5,15 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from npucc.artifact.manifest import (
-    Encoding,
-    Manifest,
-    Stored,
-    StoredWeight,
-    npu_constant_key,
-    operand_role,
-    table_key,
-)
+from npucc.artifact.manifest import Encoding, Manifest, Stored, StoredWeight
 from npucc.artifact.signature import Signature
 from npucc.artifact.structure import tensor_numbers
 from npucc.core.devices import HOST_NAME
@@ -68,7 +60,7 @@ def _memory(graph: Graph, manifest: Manifest) -> Faults:
         results = (value for name in segment.nodes for value in nodes[name].results)
         for value in (*map(values.__getitem__, segment.uploads), *results):
             width, encoding = value.dtype.bits // 8, manifest.encodings.get(value.name)
-            if manifest.options.quant != "none" and value.dtype.is_float:
+            if manifest.is_quantized and value.dtype.is_float:
                 if encoding is None or not _is_sound(encoding):
                     yield f"{value.name} has no valid encoding"
                     return
@@ -95,31 +87,26 @@ def _constants(graph: Graph, manifest: Manifest) -> Faults:
         stored = manifest.constants.get(value.name)
         return stored is not None and _type(stored) == value.type
 
-    def is_held(node: Node, index: int, is_in_integers: bool) -> bool:
+    def is_held(node: Node, index: int) -> bool:
         value = node.operands[index]
-        if index == 0 and node.name in tables:
-            return _fits(manifest.weights.get(table_key(node)), value)
-        if not is_in_integers or isinstance(value.data, State) or not operand_role(node, index):
+        if (key := manifest.key_of(node, index)) is None:
             return is_plain(value)
-        if index in node.op.weight_axes:
-            return _fits(manifest.weights.get(npu_constant_key(node, index)), value)
-        held = manifest.npu_constants.get(npu_constant_key(node, index))
+        if key in manifest.weights:
+            return _fits(manifest.weights[key], value)
+        held = manifest.npu_constants.get(key)
         return held is not None and held.codes.shape == value.shape and _is_sound(held.encoding)
 
-    nodes, tables = {node.name: node for node in graph.nodes}, set(manifest.integer_tables)
-    for segment in manifest.segments:
-        is_in_integers = segment.device != HOST_NAME and manifest.options.quant != "none"
-        for node in map(nodes.__getitem__, segment.nodes):
-            for index, value in enumerate(node.operands):
-                if value.is_constant and not is_held(node, index, is_in_integers):
-                    yield f"the constant {value.name} of {node.name} is missing or doesn't fit"
+    for node in graph.nodes:
+        for index, value in enumerate(node.operands):
+            if value.is_constant and not is_held(node, index):
+                yield f"the constant {value.name} of {node.name} is missing or doesn't fit"
     for value in graph.constants():
         if isinstance(value.data, Derived) or (value.output_slots and not is_plain(value)):
             yield f"the constant {value.name} is not stored"
 
 
-def _fits(weight: StoredWeight | None, value: Value) -> bool:
-    if weight is None or weight.bits not in (4, 8) or len(weight.scales.shape) != 1:
+def _fits(weight: StoredWeight, value: Value) -> bool:
+    if weight.bits not in (4, 8) or len(weight.scales.shape) != 1:
         return False
     (rows,), width = weight.scales.shape, -(-weight.columns * weight.bits // 8)
     is_whole = _type(weight.codes) == TensorType(DType.I8, (rows, width))

@@ -4,24 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from importlib.metadata import version
 
-import torch
-from torch import Tensor
-
-from npucc.artifact.archive import ArchiveWriter
 from npucc.artifact.container import ArtifactWriter
-from npucc.artifact.manifest import (
-    Manifest,
-    NpuConstant,
-    Stored,
-    StoredArena,
-    StoredSegment,
-    StoredWeight,
-    npu_constant_key,
-    operand_role,
-    table_key,
-)
+from npucc.artifact.manifest import Manifest, NpuConstant, StoredArena, StoredSegment, StoredWeight
 from npucc.artifact.settings import StoredOptions, StoredTarget
 from npucc.artifact.signature import Program
 from npucc.color.coloring import Coloring
@@ -29,7 +14,7 @@ from npucc.core.devices import device_name
 from npucc.interp.const_eval import evaluate
 from npucc.interp.integer_weight import IntegerWeight
 from npucc.interp.quantized import Quantized
-from npucc.interp.torch_types import type_of
+from npucc.interp.stored import store_quantized, store_tensor, versions
 from npucc.options.compile import Options
 from npucc.quant.integer_binding import Quantization
 from npucc.util.progress import Progress
@@ -61,7 +46,7 @@ def emit(
         for key in progress.track(quantized, "write weights")
     }
     manifest = Manifest(
-        versions={name: version(name) for name in ("npucc", "torch")},
+        versions=versions(),
         options=StoredOptions.of(options),
         target=StoredTarget.of(target),
         signature=program.signature,
@@ -92,12 +77,8 @@ def _constants_by_form(
         for index, value in enumerate(node.operands):
             if not value.is_constant or isinstance(value.data, State):
                 continue
-            if quantization and node in quantization.npu_nodes and operand_role(node, index):
-                quantized[npu_constant_key(node, index)] = partial(
-                    quantization.npu_constant, node, index
-                )
-            elif quantization and node in quantization.tables and index == 0:
-                quantized[table_key(node)] = partial(quantization.table, node)
+            if quantization and (key := quantization.key_of(node, index)):
+                quantized[key] = partial(quantization.quantized, node, index)
             else:
                 plain.append(value)
     return [value for value in dict.fromkeys(plain) if not is_printed_in_full(value)], quantized
@@ -126,22 +107,3 @@ def _arenas(coloring: Coloring) -> dict[str, StoredArena]:
         )
         for chip, memory in coloring.plan.memory.items()
     }
-
-
-def store_tensor(writer: ArchiveWriter, tensor: Tensor) -> Stored:
-    flat = tensor.resolve_conj().resolve_neg().reshape(-1)
-    flat = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
-    member = writer.add_tensor(flat.view(torch.uint8).numpy().data)
-    return Stored(member=member, dtype=type_of(tensor).dtype, shape=tuple(tensor.shape))
-
-
-def store_quantized(
-    writer: ArchiveWriter, held: IntegerWeight | Quantized
-) -> StoredWeight | NpuConstant:
-    if isinstance(held, Quantized):
-        return NpuConstant(codes=store_tensor(writer, held.codes), encoding=held.encoding)
-    parts = {
-        k: store_tensor(writer, v) if isinstance(v, Tensor) else v
-        for k, v in held._asdict().items()
-    }
-    return StoredWeight.model_validate(parts)

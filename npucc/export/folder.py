@@ -15,8 +15,7 @@ from npucc.core.devices import HOST_NAME
 from npucc.export.operators import EXPORTERS
 from npucc.export.segment import SegmentWriter, boundary, caches, updated
 from npucc.export.writer import OPSET, Writer
-from npucc.runtime.entry_points import EntryPoints
-from npucc.runtime.simulator import Simulator
+from npucc.interp.stored import StoredConstants, StoredTensors
 from npucc_ir.diagnostics import Code, Place, count, error
 from npucc_ir.graph import Node, Value
 
@@ -76,7 +75,7 @@ def export_onnx(file: ArtifactFile, folder: Path, *, linear_as_matmul: bool = Fa
     """The manifest is written last, so a folder that has one is whole."""
     views = {name: file.entry(name) for name in file.entry_names}
     on_npu = (
-        n for v in views.values() for on, nodes in _segments(v) if on != HOST_NAME for n in nodes
+        n for v in views.values() for s, ns in v.segments() if s.device != HOST_NAME for n in ns
     )
     if places := [Place.of(node) for node in on_npu if type(node.op) not in EXPORTERS]:
         message = f"{count(len(places), 'operator')} on the NPU can't be written in ONNX"
@@ -86,37 +85,34 @@ def export_onnx(file: ArtifactFile, folder: Path, *, linear_as_matmul: bool = Fa
         (folder / MANIFEST).unlink(missing_ok=True)
     except OSError as failure:
         raise error(Code.WRITE_FAILED, f"can't write {folder}: {failure.strerror}") from None
-    simulators, entries, written = EntryPoints(file), [], 0
+    tensors, entries, written = StoredTensors(file), [], 0
     for name, view in views.items():
         steps = []
-        for device, nodes in _segments(view):
-            path = None if device == HOST_NAME else folder / f"segment_{written}.onnx"
+        for segment, nodes in view.segments():
+            path = None if segment.device == HOST_NAME else folder / f"segment_{written}.onnx"
             if path is not None:
-                _write(path, nodes, simulators[name], view.manifest, linear_as_matmul)
+                _write(path, nodes, tensors, view.manifest, linear_as_matmul)
                 written += 1
-            steps.append(_step(device, path, nodes, view.manifest))
+            steps.append(_step(segment.device, path, nodes, view.manifest))
         entries.append(_entry_point(name, view, steps))
-    is_quantized = file.manifest.options.quant != "none"
+    is_quantized = file.manifest.is_quantized
     exported = Exported(target=file.report.target, quantized=is_quantized, entry_points=entries)
     with replacing(folder / MANIFEST) as manifest:
         manifest.write(exported.model_dump_json(indent=1).encode())
     return exported
 
 
-def _segments(file: ArtifactFile) -> list[tuple[str, list[Node]]]:
-    nodes = {node.name: node for node in file.graph.nodes}
-    return [(s.device, [nodes[name] for name in s.nodes]) for s in file.manifest.segments]
-
-
 def _write(
-    path: Path, nodes: Sequence[Node], simulator: Simulator, manifest: Manifest, as_matmul: bool
+    path: Path, nodes: Sequence[Node], tensors: StoredTensors, manifest: Manifest, as_matmul: bool
 ) -> None:
     constants = {value for node in nodes for value in node.operands if value.is_constant}
     is_large = sum(max(v.type.nbytes, 4 * v.type.elements) for v in constants) > INLINE_BYTES
     beside = path.with_name(f"{path.name}.data")
     with replacing(path) as model, replacing(beside) if is_large else nullcontext() as data:
-        writer = Writer(manifest.options.quant != "none", data, beside.name)
-        SegmentWriter(writer, simulator, manifest.encodings, as_matmul).write(nodes)
+        writer = Writer(manifest.is_quantized, data, beside.name)
+        SegmentWriter(
+            writer, StoredConstants(manifest, tensors), manifest.encodings, as_matmul
+        ).write(nodes)
         model.write(writer.finish(path.stem))
 
 

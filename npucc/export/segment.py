@@ -11,9 +11,9 @@ from npucc.export import qdq
 from npucc.export.operators import EXPORTERS
 from npucc.export.operators.layers import linear_as_matmul
 from npucc.export.writer import Writer
+from npucc.interp.bindings import Constants
 from npucc.interp.integer_kernels import LoadedWeight
 from npucc.interp.torch_types import to_array
-from npucc.runtime.simulator import Simulator
 from npucc_ir import ops
 from npucc_ir.graph import Node, Value
 from npucc_ir.tensors import State
@@ -42,10 +42,10 @@ def updated(cache: str) -> str:
 
 class SegmentWriter:
     def __init__(
-        self, w: Writer, simulator: Simulator, encodings: Mapping[str, Encoding], as_matmul: bool
+        self, w: Writer, constants: Constants, encodings: Mapping[str, Encoding], as_matmul: bool
     ) -> None:
         self._w = w
-        self._simulator = simulator
+        self._constants = constants
         self._encodings = encodings
         self._as_matmul = as_matmul
         self._names: dict[Value, str] = {}
@@ -87,7 +87,7 @@ class SegmentWriter:
         return name if encoding is None else qdq.rounded(self._w, name, encoding)
 
     def _constant(self, node: Node, index: int, transposed: bool) -> str:
-        value, held = node.operands[index], self._simulator.operand(node, index, on_npu=True)
+        value, held = node.operands[index], self._constants(node, index)
         if isinstance(held, LoadedWeight):
             return qdq.weight(self._w, held.weight, value.shape, transposed)
         if isinstance(held, Tensor):

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import cache
-from typing import Any
+from collections.abc import Sequence
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npucc.interp.const_eval import evaluate
+from npucc.interp.const_eval import evaluate, own_constant
+from npucc.interp.interpreter import Kernel, with_constants
 from npucc.interp.kernels import run_kernel
 from npucc.interp.torch_types import TORCH_DTYPES, widened
 from npucc.quant.resources import Resources
-from npucc.quant.sweep import Bound
 from npucc.quant.weight_rows import WeightRows
 from npucc_ir import ops
 from npucc_ir.graph import Node, Value
@@ -28,20 +27,7 @@ def is_weighted_linear(node: Node) -> bool:
     return is_narrow and not x.is_constant and all(each.is_constant for each in constants)
 
 
-def with_constants(
-    node: Node, constant: Callable[[int], Any]
-) -> Callable[[Sequence[Any]], list[Any]]:
-    """What puts the node's constants, made once, among its other operands."""
-    made = {n: constant(n) for n, value in enumerate(node.operands) if value.is_constant}
-
-    def merged(others: Sequence[Any]) -> list[Any]:
-        rest = iter(others)
-        return [made[n] if n in made else next(rest) for n in range(len(node.operands))]
-
-    return merged
-
-
-def bind_float(node: Node, resources: Resources) -> Bound:
+def bind_float(node: Node, resources: Resources) -> Kernel:
     """In at least 32 bits, which a CPU does faster than 16, and which is the truer reference."""
     if is_weighted_linear(node):
         return _bind_linear(node, resources)
@@ -54,16 +40,17 @@ def bind_float(node: Node, resources: Resources) -> Bound:
             return tensor
         return widened(tensor).to(resources.device if is_offloaded else "cpu")
 
-    merged = with_constants(node, lambda n: placed(node.operands[n], evaluate(node.operands[n])))
+    kernel = with_constants(
+        node,
+        lambda _, n: placed(node.operands[n], own_constant(node, n)),
+        partial(run_kernel, node.op),
+    )
+    return lambda variables: [
+        widened(result).cpu() for result in kernel([*map(placed, node.variables, variables)])
+    ]
 
-    def run(operands: Sequence[Tensor]) -> Sequence[Tensor]:
-        results = run_kernel(node.op, merged([*map(placed, node.variables, operands)]))
-        return [widened(result).cpu() for result in results]
 
-    return run
-
-
-def _bind_linear(node: Node, resources: Resources) -> Bound:
+def _bind_linear(node: Node, resources: Resources) -> Kernel:
     weight, device = WeightRows(node.operands[1]), resources.device
     bias = [evaluate(each).to(device, torch.float32) for each in node.operands[2:]]
 

@@ -6,6 +6,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -15,6 +16,7 @@ from npucc.color.coloring import Coloring
 from npucc.color.precision import PrecisionPlan, computed_with, encoding_leaders
 from npucc.core.devices import HOST
 from npucc.core.report import QuantizationReport
+from npucc.interp.bindings import without_guards
 from npucc.options.compile import Options
 from npucc.quant.activations import Activations
 from npucc.quant.calibration import Calibration, RoundedWeights, calibrate
@@ -28,7 +30,7 @@ from npucc.quant.resources import Resources
 from npucc.quant.scale_regions import Region
 from npucc.quant.sensitivity import sensitivities
 from npucc.quant.smoothquant import smooth
-from npucc.quant.sweep import Bound, Sample, Visit, sweep
+from npucc.quant.sweep import Sample, Visit, sweep
 from npucc.util.progress import Progress
 from npucc_ir.diagnostics import Code, Diagnostic, NpuccError, diagnostic
 from npucc_ir.graph import Node
@@ -72,14 +74,12 @@ class Quantizer:
         self._smoothed: list[tuple[Region, Tensor]] = []
 
     def _visits(
-        self,
-        name: str,
-        samples: Sequence[Sample],
-        bind: Callable[[Node, Resources], Bound] = bind_float,
+        self, name: str, samples: Sequence[Sample], quantization: Quantization | None = None
     ) -> Iterable[Visit]:
-        visits = sweep(
-            self._graph, samples, lambda node: bind(node, self._resources), self._resources
-        )
+        """Sweep the graph over the samples: in float, or as it is quantized."""
+        bind = partial(quantization.bind if quantization else bind_float, resources=self._resources)
+        binding = without_guards(bind) if quantization else bind
+        visits = sweep(self._graph, samples, binding, self._resources)
         return self._progress.track(visits, name, len(self._graph.nodes) + 1)
 
     def smooth(self, coloring: Coloring) -> None:
@@ -125,7 +125,7 @@ class Quantizer:
             calibration, nodes, self._quant_plan.tables - nodes.keys(), encodings, smoothed
         )
         try:
-            visits = self._visits("check", self._checked, quantization.bind)
+            visits = self._visits("check", self._checked, quantization)
             return Outcome(
                 coloring, quantization, total_error(visits, calibration.outputs, self._shares)
             )
@@ -204,7 +204,7 @@ class Quantizer:
             return []
         few = self._checked[:2]
         growth = error_growth(
-            self._visits("blame", few, outcome.quantization.bind),
+            self._visits("blame", few, outcome.quantization),
             self._visits("", few),
             outcome.quantization.calibration.activations.is_cut,
         )

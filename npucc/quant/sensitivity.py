@@ -10,16 +10,18 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from npucc.artifact.manifest import Encoding
-from npucc.interp.const_eval import evaluate
+from npucc.interp.const_eval import own_constant
+from npucc.interp.interpreter import with_constants
 from npucc.interp.kernels import run_kernel
 from npucc.interp.quantized import quantize
 from npucc.interp.torch_types import TORCH_DTYPES, widened
-from npucc.quant.float_binding import is_weighted_linear, with_constants
+from npucc.quant.float_binding import is_weighted_linear
 from npucc.quant.output_error import element_weights
 from npucc.quant.resources import Resources, Spillable
 from npucc.quant.sweep import Column, Visit
@@ -138,19 +140,18 @@ class _Backwards:
                 tensor.to(TORCH_DTYPES[value.dtype]) if node.op.needs_own_types else widened(tensor)
             )
 
-        merged = with_constants(node, lambda n: own(node.operands[n], evaluate(node.operands[n])))
+        kernel = with_constants(
+            node,
+            lambda _, n: own(node.operands[n], own_constant(node, n)),
+            partial(run_kernel, node.op),
+        )
 
         def on(number: int) -> list[Spillable]:
             given = {value: own(value, self._tape[value][number].get()) for value in node.variables}
             leaves = [given[value].requires_grad_() for value in operands]
             with torch.enable_grad():
-                made = dict(
-                    zip(
-                        node.results,
-                        run_kernel(node.op, merged([given[v] for v in node.variables])),
-                        strict=True,
-                    )
-                )
+                computed = kernel([given[value] for value in node.variables])
+            made = dict(zip(node.results, computed, strict=True))
             directions = [self._gradient(value, number).to(made[value].dtype) for value in results]
             found = torch.autograd.grad(
                 [made[v] for v in results], leaves, directions, materialize_grads=True

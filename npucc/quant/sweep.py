@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from torch import Tensor
-
+from npucc.interp.interpreter import Binding, Interpreter, Kernel, Store, call
 from npucc.quant.resources import Resources, Spillable
-from npucc.runtime.devices import diagnosed
 from npucc_ir.diagnostics import Code, NpuccError, error
 from npucc_ir.graph import Graph, Node, Value
 
-# A node with its constants bound. It takes the other operands.
-Bound = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 Column = list[Spillable]  # one value, on every sample
 
 
@@ -31,29 +26,34 @@ class Visit(NamedTuple):
     live: dict[Value, Column]
 
 
+class _Columns(Store):
+    """Holds each live value on every sample, in memory or on disk."""
+
+    def __init__(self, graph: Graph, samples: Sequence[Sample], resources: Resources) -> None:
+        super().__init__(
+            {v: [each.inputs[n] for each in samples] for n, v in enumerate(graph.inputs)}
+        )
+        self._samples, self._resources = samples, resources
+
+    def compute(self, node: Node, variables: Sequence[Value], kernel: Kernel) -> None:
+        def on(number: int) -> list[Spillable]:
+            try:
+                results = call(node, kernel, [self.values[v][number].get() for v in variables])
+            except NpuccError as failure:
+                raise about_sample(self._samples[number].name, failure) from failure
+            return [self._resources.hold(result) for result in results]
+
+        by_sample = self._resources.map(on, range(len(self._samples)))
+        self.values.update(zip(node.results, map(list, zip(*by_sample, strict=True)), strict=True))
+
+
 def sweep(
-    graph: Graph, samples: Sequence[Sample], bind: Callable[[Node], Bound], resources: Resources
+    graph: Graph, samples: Sequence[Sample], binding: Binding, resources: Resources
 ) -> Iterator[Visit]:
-    nodes = graph.nodes
-    last_use = {value: node for node in nodes for value in (*node.operands, *node.results)}
-    live = {v: [sample.inputs[n] for sample in samples] for n, v in enumerate(graph.inputs)}
-    yield Visit(None, graph.inputs, live)
-
-    def run(node: Node, bound: Bound, number: int) -> list[Spillable]:
-        try:
-            results = bound([live[value][number].get() for value in node.variables])
-        except Exception as failure:
-            raise about_sample(samples[number].name, diagnosed(node, failure)) from failure
-        return [resources.hold(result) for result in results]
-
-    for node in nodes:
-        by_sample = list(resources.map(partial(run, node, bind(node)), range(len(samples))))
-        live |= {v: [held[n] for held in by_sample] for n, v in enumerate(node.results)}
-        del by_sample
-        yield Visit(node, node.results, live)
-        for value in (*node.operands, *node.results):
-            if last_use[value] is node:
-                live.pop(value, None)
+    store = _Columns(graph, samples, resources)
+    yield Visit(None, graph.inputs, store.values)
+    for node in Interpreter(graph.nodes, binding).steps(store):
+        yield Visit(node, node.results, store.values)
 
 
 def about_sample(name: str, failure: NpuccError) -> NpuccError:

@@ -100,7 +100,7 @@ class Decoder:
 
     def _run(self, entry: str, row: Row, count: int) -> Tensor:
         offset = torch.tensor(self._length, dtype=torch.int32)
-        result: Tensor = self._entries[entry]((), {**row, "offset": offset})
+        result: Tensor = self._entries((), {**row, "offset": offset}, entry)
         self._fed.append(tokens_of(row, slice(count)))
         self._reusable += count * (self._reusable == self._length and entry != WINDOW)
         self._length += count

@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 from npucc.artifact.container import ArtifactFile
-from npucc.runtime.simulator import Simulator, StoredTensors
+from npucc.artifact.signature import name_arguments
+from npucc.interp.calls import finish_call, flat_inputs
+from npucc.interp.stored import StoredTensors
+from npucc.runtime.simulator import Simulator
 from npucc_ir.diagnostics import Code, NpuccError, error
 
 
 class EntryPoints:
     def __init__(self, file: ArtifactFile) -> None:
         self.file = file
-        self._shared = StoredTensors(file)
-        self._simulators: dict[str, Simulator] = {}
-
-    def __getitem__(self, name: str) -> Simulator:
-        if name not in self._simulators:
-            with self._short_of_memory():
-                self._simulators[name] = Simulator(self.file.entry(name), self._shared)
-        return self._simulators[name]
+        tensors = StoredTensors(file)
+        self.simulator = cache(lambda name: Simulator(file.entry(name), tensors))
+        self._lock = threading.Lock()  # chip memory and state belong to one call at a time
 
     @contextmanager
     def _short_of_memory(self) -> Iterator[None]:
@@ -33,17 +33,21 @@ class EntryPoints:
             message = f"{self.file.name} needs more memory than there is to simulate it"
             raise error(Code.NO_RESOURCES, message) from failure
 
-    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Run the variant that the inputs' shapes fit."""
-        names, refusals = self.file.entry_names, []
+    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any], entry: str = "") -> Any:
+        """Call an entry point as the model is called. By default it is the one whose shapes fit."""
+        names, refusals = [entry] if entry else self.file.entry_names, []
         for name in names:
+            file = self.file.entry(name)
+            signature, wanted = file.manifest.signature, file.graph.inputs
             try:
-                self[name].check_inputs(args, kwargs)
+                arguments = name_arguments(signature.positional, args, kwargs)
+                inputs = flat_inputs(signature, wanted, arguments)
             except NpuccError as refusal:
                 refusals.append(refusal)
-            else:
-                with self._short_of_memory():
-                    return self[name](args, kwargs)
+                continue
+            with self._lock, self._short_of_memory():
+                outputs = self.simulator(name)(inputs)
+            return finish_call(signature, arguments, inputs, outputs)
         if len({str(each) for each in refusals}) == 1:
             raise refusals[0]
         message = (

@@ -152,7 +152,7 @@ class Generator:
             digest.update(each.view(-1).view(torch.uint8).numpy().data)
         features = self._encoded.pop(digest.digest(), None)
         self._encoded[digest.digest()] = features = (
-            self._entries[entry]((), piece) if features is None else features
+            self._entries((), piece, entry) if features is None else features
         )
         if len(self._encoded) > _REMEMBERED_CALLS:
             del self._encoded[next(iter(self._encoded))]

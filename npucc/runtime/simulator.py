@@ -1,35 +1,22 @@
-"""Runs an artifact, from the file alone."""
+"""Runs one entry point of an artifact, from the file alone."""
 
 from __future__ import annotations
 
-import math
-import threading
-from collections.abc import Mapping, Sequence
-from functools import cache
-from typing import Any
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from npucc.artifact.archive import Archive
 from npucc.artifact.container import ArtifactFile
-from npucc.artifact.manifest import Stored, StoredWeight, npu_constant_key, operand_role, table_key
-from npucc.artifact.signature import name_arguments
-from npucc.core.devices import HOST_NAME
-from npucc.interp.calls import finish_call, flat_inputs
-from npucc.interp.const_eval import evaluate
-from npucc.interp.integer_kernels import LoadedWeight
-from npucc.interp.integer_weight import IntegerWeight
+from npucc.interp.bindings import bind_host, bind_integer
+from npucc.interp.interpreter import Interpreter, Store
 from npucc.interp.kernels.host import has_host_kernel, require_allowed_calls
-from npucc.interp.quantized import Quantized
-from npucc.interp.torch_types import TORCH_DTYPES
-from npucc.runtime.arena import Arena
-from npucc.runtime.devices import Device, IntegerNpu, Npu
-from npucc.runtime.executor import Executor, Step
+from npucc.interp.stored import StoredConstants, StoredTensors
+from npucc.runtime.chip import Chip
 from npucc_ir.diagnostics import Code, error
-from npucc_ir.graph import Node, Value
-from npucc_ir.tensors import State
-from npucc_ir.types import Shape
+from npucc_ir.graph import Value
 
 
 def require_custom_ops(file: ArtifactFile) -> None:
@@ -46,120 +33,62 @@ def require_custom_ops(file: ArtifactFile) -> None:
         )
 
 
-class StoredTensors:
-    """What an artifact's entry points have in common: its tensors, and the cache."""
-
-    def __init__(self, file: Archive) -> None:
-        self._file = file
-        self._member = cache(file.member)  # so that each checksum is computed once
-        self._weights: dict[tuple[str, Shape], LoadedWeight] = {}
-        self._caches: dict[tuple[str, Shape, torch.dtype], Tensor] = {}
-        self.lock = threading.Lock()  # device memory and state belong to one call at a time
-
-    def tensor(self, stored: Stored) -> Tensor:
-        data, dtype = self._member(stored.member), TORCH_DTYPES[stored.dtype]
-        if (
-            min(stored.shape, default=0) < 0
-            or len(data) != math.prod(stored.shape) * dtype.itemsize
-        ):
-            raise self._file.damaged(f"its part {stored.member} has the wrong size")
-        flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
-        return flat.view(stored.shape)
-
-    def weight(self, stored: StoredWeight, shape: Shape) -> LoadedWeight:
-        if (key := (stored.model_dump_json(), shape)) not in self._weights:
-            parts: dict[str, Any] = {
-                k: self.tensor(v) if isinstance(v, Stored) else v for k, v in stored
-            }
-            self._weights[key] = LoadedWeight(IntegerWeight(**parts), shape)
-        return self._weights[key]
-
-    def cache(self, name: str, shape: Shape, dtype: torch.dtype) -> Tensor:
-        if (name, shape, dtype) not in self._caches:
-            self._caches[name, shape, dtype] = torch.zeros(shape, dtype=dtype)
-        return self._caches[name, shape, dtype]
+class _Segment(NamedTuple):
+    chip: Chip | None
+    uploads: list[Value]
+    interpreter: Interpreter
+    downloads: list[Value]
 
 
 class Simulator:
-    """Runs one entry point."""
+    """The host and each chip have their own memory, so a missing transfer shows."""
 
-    def __init__(self, file: ArtifactFile, shared: StoredTensors) -> None:
+    def __init__(self, file: ArtifactFile, tensors: StoredTensors) -> None:
+        require_allowed_calls(file.graph)
         self._file = file
-        self._shared = shared
-        self._manifest = manifest = file.manifest
-        self._constant = cache(self._load_constant)
-        self._integer_tables = set(manifest.integer_tables)
-        self._state = [shared.tensor(stored) for stored in manifest.initial_state]
+        self.constants = StoredConstants(file.manifest, tensors)
+        self._state = [tensors.tensor(stored) for stored in file.manifest.initial_state]
 
-        graph = file.graph
-        require_allowed_calls(graph)
-        nodes = {node.name: node for node in graph.nodes}
-        values = {v.name: v for v in graph.values}
-        devices = {HOST_NAME: Device(self._host_operand)}
-        for name, plan in manifest.arenas.items():
-            if manifest.options.quant == "none":
-                devices[name] = Npu(self._plain_operand, Arena(plan))
-            else:
-                devices[name] = IntegerNpu(self._npu_operand, Arena(plan), manifest.encodings)
-        steps = [
-            Step(
-                devices[segment.device],
-                [nodes[name] for name in segment.nodes],
-                [values[name] for name in segment.uploads],
-                [values[name] for name in segment.downloads],
-            )
-            for segment in manifest.segments
-        ]
-        self._executor = Executor(graph, devices[HOST_NAME], steps, self._constant)
+    @cached_property
+    def _segments(self) -> list[_Segment]:
+        """The schedule, with every weight loaded. A variant that is never called loads none."""
+        file, encodings = self._file, self._file.encodings()
+        chips = {name: Chip(plan, encodings) for name, plan in file.manifest.arenas.items()}
+        values = {value.name: value for value in file.graph.values}
+        segments, needed_later = [], set(file.graph.outputs)
+        for stored, nodes in reversed(file.segments()):
+            uploads = [values[name] for name in stored.uploads]
+            downloads = [values[name] for name in stored.downloads]
+            kernels = {
+                node: bind_integer(node, self.constants, encodings)
+                if node.name in file.manifest.integer_nodes
+                else bind_host(node, self.constants)
+                for node in nodes
+            }
+            needed_later.update(downloads)
+            interpreter = Interpreter(nodes, kernels.__getitem__, needed_later)
+            needed_later.update(uploads, *(node.variables for node in nodes))
+            segments.append(_Segment(chips.get(stored.device), uploads, interpreter, downloads))
+        return segments[::-1]
 
-    def check_inputs(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[dict[str, Any], list[Tensor]]:
-        """The arguments by name, and the graph's inputs."""
-        signature = self._manifest.signature
-        arguments = name_arguments(signature.positional, args, kwargs)
-        return arguments, flat_inputs(signature, self._file.graph.inputs, arguments)
-
-    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        signature = self._manifest.signature
-        arguments, inputs = self.check_inputs(args, kwargs)
-        with self._shared.lock:
-            outputs = self._executor([*inputs, *self._state])
-            self._state = [outputs[write.output] for write in signature.state]
-        return finish_call(signature, arguments, inputs, outputs)
-
-    def operand(self, node: Node, index: int, *, on_npu: bool) -> Any:
-        """A constant operand, as the node's device holds it."""
-        if on_npu and self._manifest.options.quant != "none":
-            return self._npu_operand(node, index)
-        return self._host_operand(node, index)
-
-    def _load_constant(self, value: Value) -> Tensor:
-        if value.literal is not None:
-            return evaluate(value)
-        if isinstance(value.data, State):
-            return self._shared.cache(value.data.name, value.shape, TORCH_DTYPES[value.dtype])
-        return self._shared.tensor(self._manifest.constants[value.name])
-
-    def _plain_operand(self, node: Node, index: int) -> Tensor:
-        return self._constant(node.operands[index])
-
-    def _host_operand(self, node: Node, index: int) -> IntegerWeight | Tensor:
-        if index == 0 and node.name in self._integer_tables:
-            return self._shared.weight(
-                self._manifest.weights[table_key(node)], node.operands[0].shape
-            ).weight
-        return self._plain_operand(node, index)
-
-    def _npu_operand(self, node: Node, index: int) -> LoadedWeight | Quantized | Tensor:
-        value = node.operands[index]
-        if isinstance(value.data, State):  # it holds codes, of either width
-            return self._shared.cache(value.data.name, value.shape, torch.int16)
-        if operand_role(node, index) is None:
-            return self._plain_operand(node, index)
-        key = npu_constant_key(node, index)
-        if index in node.op.weight_axes:
-            return self._shared.weight(self._manifest.weights[key], value.shape)
-        held = self._manifest.npu_constants[key]
-        constant = Quantized(self._shared.tensor(held.codes), held.encoding)
-        return constant._replace(known=constant.real())
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """The graph's outputs for its inputs. State is added to these, and carries over."""
+        graph, segments = self._file.graph, self._segments
+        host = Store(dict(zip(graph.inputs, [*inputs, *self._state], strict=True)))
+        for memory in filter(None, (segment.chip for segment in segments)):
+            memory.values.clear()
+        with torch.inference_mode(), torch.autocast("cpu", enabled=False):
+            for chip, uploads, interpreter, downloads in segments:
+                if chip is None:
+                    interpreter.run(host)
+                    continue
+                for value in uploads:
+                    chip.upload(value, host.values[value])
+                interpreter.run(chip)
+                host.values |= {value: chip.download(value) for value in downloads}
+        # Copies, because a result may be a view of an input, of state or of the mapped file.
+        held = (self.constants.plain(v) if v.is_constant else host.values[v] for v in graph.outputs)
+        with torch.no_grad():
+            outputs = [each.clone(memory_format=torch.contiguous_format) for each in held]
+        self._state = [outputs[write.output] for write in self._file.manifest.signature.state]
+        return outputs

@@ -183,10 +183,13 @@ def test_each_row_has_its_own_temperature():
 @pytest.fixture
 def calls(monkeypatch):
     """The entry points that are run."""
-    names, original = [], EntryPoints.__getitem__
-    monkeypatch.setattr(
-        EntryPoints, "__getitem__", lambda self, name: names.append(name) or original(self, name)
-    )
+    names, original = [], EntryPoints.__call__
+
+    def spy(self, args, kwargs, entry):
+        names.append(entry)
+        return original(self, args, kwargs, entry)
+
+    monkeypatch.setattr(EntryPoints, "__call__", spy)
     return names
 
 

@@ -138,15 +138,18 @@ def test_the_cache_passes_from_prefill_to_decode(tmp_path, monkeypatch, quant, t
     options = {"task": "generate", "max_context": 12, "prefill_chunk": 8, "allocator": "greedy"}
     artifact = npucc.compile(decoder("mistral", sliding_window=5), quant=quant, **options)
     chain, errors = Chain(artifact, tmp_path), []
-    for name in chain.entries:
-        simulator = artifact._entries[name]
+    simulator = artifact._entries.simulator
 
-        def both(inputs, name=name, simulate=simulator._executor):
-            outputs = simulate(inputs)
-            errors.append(relative_error(chain(inputs, name), outputs))
+    class Both:
+        def __init__(self, name):
+            self.name, self.constants = name, simulator(name).constants
+
+        def __call__(self, inputs):
+            outputs = simulator(self.name)(inputs)
+            errors.append(relative_error(chain(inputs, self.name), outputs))
             return outputs
 
-        monkeypatch.setattr(simulator, "_executor", both)
+    monkeypatch.setattr(artifact._entries, "simulator", Both)
     artifact.generate(input_ids=torch.randint(3, 50, (1, 9)), max_new_tokens=3, do_sample=False)
     assert len(errors) >= 4
     assert max(errors) < tolerance

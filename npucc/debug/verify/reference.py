@@ -16,14 +16,15 @@ from npucc.debug.verify.metrics import agreement
 from npucc.driver.truncate import truncate
 from npucc.fold.passes import fold
 from npucc.fold.rewriter import FoldContext
+from npucc.interp.bindings import without_guards
 from npucc.interp.const_eval import evaluate
 from npucc.interp.pytree import named_tensors, rebuild
 from npucc.interp.torch_types import TORCH_DTYPES
 from npucc.quant.float_binding import bind_float
 from npucc.quant.resources import Resources, Spillable
-from npucc.quant.sweep import Bound, Sample, sweep
+from npucc.quant.sweep import Sample, sweep
 from npucc_ir.extract import copied
-from npucc_ir.graph import Graph, Node, Value
+from npucc_ir.graph import Graph, Value
 
 
 class Reference:
@@ -94,10 +95,7 @@ class Reference:
 
 
 def _run(graph: Graph, sample: Sample, resources: Resources) -> Iterator[tuple[Value, Spillable]]:
-    for _, new, live in sweep(graph, [sample], partial(_bind, resources), resources):
+    # The simulator has checked the guards, in the types that they were captured in.
+    binding = without_guards(partial(bind_float, resources=resources))
+    for _, new, live in sweep(graph, [sample], binding, resources):
         yield from ((value, live[value][0]) for value in new)
-
-
-def _bind(resources: Resources, node: Node) -> Bound:
-    """The simulator has checked the guards, in the types that they were captured in."""
-    return (lambda operands: ()) if node.op.is_guard else bind_float(node, resources)

@@ -11,22 +11,23 @@ import torch
 from torch import Tensor
 
 from npucc.artifact.container import ArtifactFile
-from npucc.artifact.manifest import Encoding, npu_constant_key
+from npucc.artifact.manifest import Encoding
 from npucc.color.precision import encoding_leaders
-from npucc.core.devices import HOST_NAME
 from npucc.debug.verify.metrics import agreement
 from npucc.debug.verify.reference import Reference
 from npucc.debug.verify.results import Agreement
+from npucc.interp.bindings import bind_host, bind_simulated, without_guards
 from npucc.interp.const_eval import evaluate
-from npucc.interp.integer_ops import look_up, run_in_integers
+from npucc.interp.integer_kernels import LoadedWeight
 from npucc.interp.integer_weight import IntegerWeight
+from npucc.interp.interpreter import Kernel
 from npucc.interp.kernels import run_kernel
-from npucc.interp.quantized import Quantized, code_range, quantize
+from npucc.interp.quantized import code_range, quantize
+from npucc.interp.stored import StoredConstants, StoredTensors
 from npucc.interp.torch_types import TORCH_DTYPES
-from npucc.quant.float_binding import bind_float, with_constants
+from npucc.quant.float_binding import bind_float
 from npucc.quant.resources import Resources
-from npucc.quant.sweep import Bound, Sample, sweep
-from npucc.runtime.simulator import Simulator, StoredTensors
+from npucc.quant.sweep import Sample, sweep
 from npucc_ir.graph import Node, Value
 
 Remedy = Literal["a16", "w8", "w8a16", "ignore"]
@@ -42,31 +43,33 @@ class Run(NamedTuple):
     outputs: dict[int, Tensor]  # by slot, other than constants
 
 
-class Replay(Simulator):
+class Replay:
     """With the simulator's constants and kernels. Between nodes, codes travel as real numbers."""
 
     def __init__(
         self, file: ArtifactFile, reference: Reference, sample: Sample, resources: Resources
     ) -> None:
-        super().__init__(file, StoredTensors(file))
+        self._file, self._manifest, self._tensors = file, file.manifest, StoredTensors(file)
+        self._constants, self._encodings = (
+            StoredConstants(file.manifest, self._tensors),
+            file.encodings(),
+        )
         self.graph, self._reference = file.graph, reference
         self._sample, self._resources = sample, resources
         self._twins = dict(zip(self.graph.nodes, reference.graph.nodes, strict=True))
         self._leaders = encoding_leaders(self.graph.nodes)
-        on_chips = {n for s in file.manifest.segments if s.device != HOST_NAME for n in s.nodes}
-        is_quantized = file.manifest.options.quant != "none"
-        self.in_integers = {n for n in self.graph.nodes if is_quantized and n.name in on_chips}
+        self.in_integers = {n for n in self.graph.nodes if n.name in file.manifest.integer_nodes}
 
     def run(self, remedies: Mapping[Node, Remedy]) -> Run:
-        encodings = dict(self._manifest.encodings)
+        encodings = dict(self._encodings)
         widened = {
             v for node, how in remedies.items() if "a16" in how for v in self.leaders_of(node)
         }
         for value, leader in self._leaders.items():
-            if leader in widened and value.name in encodings:
-                encodings[value.name] = self._wide(encodings[value.name], leader)
+            if leader in widened and value in encodings:
+                encodings[value] = self._wide(encodings[value], leader)
         found = Run({}, dict.fromkeys(self.graph.nodes, 0.0), {})
-        bind = partial(self._bind, remedies, encodings)
+        bind = without_guards(partial(self._bind, remedies, encodings))
         for _, new, live in sweep(self.graph, [self._sample], bind, self._resources):
             for value in new:
                 tensor = self._unsmoothed(value, live[value][0].get())
@@ -96,7 +99,7 @@ class Replay(Simulator):
 
     def widening(self, node: Node) -> Remedy | None:
         """The override that gives it all the bits that the NPU has, if it lacks any."""
-        encodings = (self._manifest.encodings.get(v.name) for v in (*node.operands, *node.results))
+        encodings = (self._encodings.get(v) for v in (*node.operands, *node.results))
         has_narrow_weight = any(weight.bits < 8 for _, weight in self._weights(node))
         can_widen = 16 in self._file.target.precisions.activation_bits
         if can_widen and any(encoding and encoding.bits < 16 for encoding in encodings):
@@ -115,7 +118,7 @@ class Replay(Simulator):
         """The most error that a range alone gives one of its tensors, and which that is."""
         errors: dict[Value | None, float] = {None: 0}
         for value in (*node.variables, *node.results):
-            encoding = self._manifest.encodings.get(value.name)
+            encoding = self._encodings.get(value)
             if encoding and not encoding.per_token and encoding.below is encoding.above is None:
                 exact = self._kept(value, self._reference.values[value.name].get())
                 exact = exact / self._divisors(value)
@@ -127,28 +130,21 @@ class Replay(Simulator):
         return errors[worst], worst
 
     def _weights(self, node: Node) -> list[tuple[int, IntegerWeight]]:
-        held = (index for index in node.op.weight_axes if node.operands[index].is_constant)
-        keys = {index: npu_constant_key(node, index) for index in held if node in self.in_integers}
-        stored = self._manifest.weights
-        return [
-            (index, self._shared.weight(stored[key], node.operands[index].shape).weight)
-            for index, key in keys.items()
-            if key in stored
-        ]
+        indices = (index for index in node.op.weight_axes if node.operands[index].is_constant)
+        held = ((index, self._constants(node, index)) for index in indices)
+        return [(index, each.weight) for index, each in held if isinstance(each, LoadedWeight)]
 
     def _kept(self, value: Value, tensor: Tensor) -> Tensor:
         """A value that only feeds a ReLU or a clip holds just the range that survives it."""
         user = self._leaders.get(value, value).producer
-        is_cut = (
-            user is not None and value in user.operands and value.name in self._manifest.encodings
-        )
+        is_cut = user is not None and value in user.operands and value in self._encodings
         return run_kernel(user.op, [tensor])[0] if user and is_cut else tensor
 
     def _divisors(self, value: Value) -> Tensor | int:
         if value.name not in self._manifest.smoothed:
             return 1
         axis, stored = self._manifest.smoothed[value.name]
-        return self._shared.tensor(stored).view(-1, *[1] * (value.rank - 1 - axis % value.rank))
+        return self._tensors.tensor(stored).view(-1, *[1] * (value.rank - 1 - axis % value.rank))
 
     def _unsmoothed(self, value: Value, tensor: Tensor) -> Tensor:
         return tensor * self._divisors(value) if value.name in self._manifest.smoothed else tensor
@@ -171,49 +167,23 @@ class Replay(Simulator):
         return encoding.model_copy(update=update)
 
     def _bind(
-        self, remedies: Mapping[Node, Remedy], encodings: Mapping[str, Encoding], node: Node
-    ) -> Bound:
-        if node.op.is_guard:
-            return lambda operands: ()
+        self, remedies: Mapping[Node, Remedy], encodings: Mapping[Value, Encoding], node: Node
+    ) -> Kernel:
         if node not in self.in_integers:
-            return self._bind_host(node)
+            kernel, dtypes = bind_host(node, self._constants), [v.dtype for v in node.variables]
+            return lambda xs: kernel(
+                [x.to(TORCH_DTYPES[t]) for x, t in zip(xs, dtypes, strict=True)]
+            )
         if remedies.get(node, "a16") != "a16":
             return self._bind_source(node, {} if remedies[node] == "ignore" else encodings)
-        merged = with_constants(node, partial(self._npu_operand, node))
+        return bind_simulated(node, self._constants, encodings)
 
-        def run(operands: Sequence[Tensor]) -> Sequence[Tensor]:
-            codes = [
-                quantize(tensor, encodings[value.name]) if value.dtype.is_float else tensor
-                for value, tensor in zip(node.variables, operands, strict=True)
-            ]
-            results = run_in_integers(
-                node.op, merged(codes), [encodings.get(v.name) for v in node.results]
-            )
-            return [each.real() if isinstance(each, Quantized) else each for each in results]
-
-        return run
-
-    def _bind_host(self, node: Node) -> Bound:
-        merged = with_constants(node, partial(self._host_operand, node))
-
-        def run(operands: Sequence[Tensor]) -> Sequence[Tensor]:
-            pairs = zip(node.variables, operands, strict=True)
-            held = merged([tensor.to(TORCH_DTYPES[value.dtype]) for value, tensor in pairs])
-            is_table = held and isinstance(held[0], IntegerWeight)
-            return (look_up(node, *held),) if is_table else run_kernel(node.op, held)
-
-        return run
-
-    def _bind_source(self, node: Node, encodings: Mapping[str, Encoding]) -> Bound:
+    def _bind_source(self, node: Node, encodings: Mapping[Value, Encoding]) -> Kernel:
         """With the source's float weights, which also stand in for 8-bit ones."""
         in_float = bind_float(self._twins[node], self._resources)
 
         def rounded(value: Value, tensor: Tensor) -> Tensor:
-            return (
-                quantize(tensor, encodings[value.name]).real()
-                if value.name in encodings
-                else tensor
-            )
+            return quantize(tensor, encodings[value]).real() if value in encodings else tensor
 
         def run(operands: Sequence[Tensor]) -> Sequence[Tensor]:
             pairs = zip(node.variables, operands, strict=True)

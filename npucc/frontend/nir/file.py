@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +15,12 @@ from npucc.artifact.formats import NIR_FORMAT
 from npucc.artifact.manifest import Stored, StoredWeight
 from npucc.artifact.signature import Program, Signature
 from npucc.artifact.validate import signature_faults
-from npucc.driver.emit import store_quantized, store_tensor
 from npucc.frontend.nir.stored_graph import CapturedGraph
 from npucc.interp.const_eval import evaluate
 from npucc.interp.integer_weight import IntegerWeight, QuantizedSource
 from npucc.interp.kernels.host import require_allowed_calls
+from npucc.interp.stored import StoredTensors, store_quantized, store_tensor, versions
 from npucc.interp.torch_types import TORCH_DTYPES, to_array
-from npucc.runtime.simulator import StoredTensors
 from npucc_ir.diagnostics import Diagnostic
 from npucc_ir.graph import Value
 from npucc_ir.tensors import Literal, Weight
@@ -65,7 +63,7 @@ def write_nir(path: Path, parsed: CapturedGraph) -> None:
 
         weights = [v for v in constants if v.literal is None and v.name not in integers]
         index = Index(
-            versions={name: version(name) for name in ("npucc", "torch")},
+            versions=versions(),
             signature=program.signature,
             literals={v.name: stored(v) for v in constants if v.literal is not None},
             weights={v.name: stored(v) for v in weights if has_values},

@@ -13,10 +13,8 @@ from npucc.artifact.signature import Program, Signature, Write, name_arguments
 from npucc.artifact.structure import Items, TensorRef
 from npucc.interp import pytree
 from npucc.interp.calls import finish_call, flat_inputs
-from npucc.interp.const_eval import evaluate
-from npucc.interp.kernels import run_kernel
+from npucc.interp.const_eval import evaluate, run_nodes
 from npucc.interp.torch_types import TORCH_DTYPES
-from npucc.runtime.devices import diagnosed
 from npucc_ir.diagnostics import Code, Diagnostic, error
 from npucc_ir.extract import copied
 from npucc_ir.graph import Graph, Value, ancestors
@@ -71,22 +69,9 @@ def values_of(
 ) -> list[Tensor]:
     """Runs as much of the graph as it takes, and lets go of each tensor after its last use."""
     graph = program.graph
-    live = dict(zip(graph.inputs, [*inputs, *map(evaluate, program.initial_state)], strict=True))
+    given = dict(zip(graph.inputs, [*inputs, *map(evaluate, program.initial_state)], strict=True))
     needed = {value.producer for value in ancestors(wanted)}
-    nodes = [node for node in graph.nodes if with_guards or node in needed]
-    last_use = {value: node for node in nodes for value in node.operands if value not in wanted}
-    for node in nodes:
-        operands = [
-            evaluate(value) if value.is_constant else live[value] for value in node.operands
-        ]
-        try:
-            live.update(zip(node.results, run_kernel(node.op, operands), strict=True))
-        except Exception as failure:
-            raise diagnosed(node, failure) from failure
-        for value in node.operands:
-            if last_use.get(value) is node:
-                live.pop(value, None)
-    return [evaluate(value) if value.is_constant else live[value] for value in wanted]
+    return run_nodes([n for n in graph.nodes if with_guards or n in needed], given, wanted)
 
 
 def flat_signature(graph: Graph, state: Sequence[Write] = ()) -> Signature:

@@ -23,7 +23,7 @@ _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 
 
 class GuardError(Exception):
-    """A value or shape is not what it was at capture. The executor adds where and why."""
+    """A value or shape is not what it was at capture. The interpreter adds where and why."""
 
 
 @kernel(ops.Guard)

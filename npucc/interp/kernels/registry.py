@@ -9,10 +9,10 @@ from torch import Tensor
 
 from npucc_ir.ops import Op
 
-Kernel = Callable[..., Tensor | Sequence[Tensor]]
-K = TypeVar("K", bound=Kernel)
+OpKernel = Callable[..., Tensor | Sequence[Tensor]]
+K = TypeVar("K", bound=OpKernel)
 
-KERNELS: dict[type[Op], Kernel] = {}
+KERNELS: dict[type[Op], OpKernel] = {}
 
 
 def kernel(*op_classes: type[Op]) -> Callable[[K], K]:

@@ -1,0 +1,57 @@
+"""A simulated chip's memory. Tensors live at their planned offsets, so a wrong plan shows."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from npucc.artifact.manifest import Encoding, StoredArena
+from npucc.interp.interpreter import Store
+from npucc.interp.quantized import CODE_DTYPES, Quantized, rounded
+from npucc.interp.torch_types import TORCH_DTYPES
+from npucc_ir.diagnostics import Code, error
+from npucc_ir.graph import Value
+
+
+class Chip(Store):
+    """A value that has an encoding is held as integer codes, and any other as it is."""
+
+    def __init__(self, plan: StoredArena, encodings: Mapping[Value, Encoding]) -> None:
+        super().__init__()
+        self._slots, self._encodings = plan.slots, encodings
+        self._bytes = torch.empty(plan.nbytes, dtype=torch.uint8, device="cpu")
+        self._views: dict[tuple[Value, tuple[int, ...]], Tensor] = {}
+
+    def upload(self, value: Value, tensor: Tensor) -> None:
+        if (encoding := self._encodings.get(value)) and tensor.isnan().any():
+            message = f"{value.name} holds NaN, which the NPU's integers can't"
+            help = "check the inputs, or compile with --quant none"
+            raise error(Code.BAD_INPUT, message, help=help)
+        self.keep(value, rounded(tensor, encoding) if encoding else tensor)
+
+    def download(self, value: Value) -> Tensor:
+        held: Quantized | Tensor = self.values[value]
+        if isinstance(held, Quantized):
+            return held.real().to(TORCH_DTYPES[value.dtype])
+        return held.clone()  # its slot will be reused
+
+    def keep(self, value: Value, result: Quantized | Tensor) -> None:
+        if isinstance(result, Quantized):
+            codes = self._put(value, result.codes, CODE_DTYPES[result.encoding.bits])
+            self.values[value] = Quantized(codes, result.encoding, result.row_scales)
+        else:
+            self.values[value] = self._put(value, result, result.dtype)
+
+    def _put(self, value: Value, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        """Copy a tensor into its slot, with its strides in the order that they are."""
+        if (view := self._views.get(key := (value, tensor.stride()))) is None:
+            like = torch.empty_like(tensor, dtype=dtype, device="meta")
+            offset, room = self._slots[value.name]
+            if like.nbytes > room:
+                message = f"{value.name} has {like.nbytes} bytes, and its slot only {room}"
+                raise error(Code.INTERNAL, message)
+            slot = self._bytes[offset : offset + like.nbytes].view(dtype)
+            view = self._views[key] = slot.as_strided(like.shape, like.stride())
+        return view.copy_(tensor)
