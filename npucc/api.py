@@ -11,15 +11,14 @@ from typing import TYPE_CHECKING, Any
 from npucc.artifact.archive import replacing
 from npucc.artifact.container import ArtifactFile
 from npucc.core.report import Report
+from npucc.driver.launch import launch
+from npucc.options.config import Config
 from npucc.util.plugins import Plugins, load_plugins
-from npucc_ir.diagnostics import Code, error
-from npucc_ir.gc_control import long_lived
+from npucc_ir.diagnostics import Code, NpuccError, error
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from npucc.explain.what_if import Case
-    from npucc.options.config import Config
     from npucc.runtime.entry_points import EntryPoints
     from npucc.runtime.generator import Generator
 
@@ -115,57 +114,10 @@ def compile(
     keyword: `target`, `quant`, `calibration`, `allocator`, `pin` and so on. A calibration sample is
     a tuple of arguments or a dict of keyword arguments. Raises `NpuccError` if it can't be done.
     """
-    from npucc.options.config import Config
-
-    return compile_with(Config.of(config, **options), model, args, kwargs, progress)
-
-
-def compile_with(
-    config: Config,
-    model: nn.Module | StrPath,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any] | None,
-    progress: bool,
-    cases: dict[str, Case] | None = None,
-) -> Artifact:
-    from npucc_targets.loading import load_target
-
-    # Whatever can be refused is refused before the slow imports, and the model's loading.
-    target = load_target(config.target)
-    config.cost_model(target)
-    for path in (config.inputs, config.calibration if config.has_real_data else None):
-        if isinstance(path, str | os.PathLike) and not Path(path).exists():
-            raise error(
-                Code.UNREADABLE_FILE, f"can't read {os.fspath(path)}: No such file or folder"
-            )
-    if config.output is not None and not config.dry_run and not config.output.parent.is_dir():
-        raise error(Code.WRITE_FAILED, f"can't write {config.output}: its folder doesn't exist")
-
-    with long_lived():
-        from npucc.driver import pipeline
-        from npucc.driver.stages import Job
-        from npucc.fold.passes import check_fold_names
-        from npucc.frontend.sources import resolve
-        from npucc.quant.memory_budget import require_device
-        from npucc.util.progress import Progress
-
-        check_fold_names(config.disable_fold)
-        require_device(config.device)
-        load_plugins(config.plugin)
-        shown = Progress(progress)
-        with shown.stage("load"):
-            source = resolve(
-                model,
-                args,
-                kwargs,
-                config.inputs,
-                weights="none" if config.dry_run else "streamed",
-                task=config.wanted_task,
-                shapes=config.shapes,
-                trust=config.trust,
-                requantizes=config.quant != "none",
-            )
-    return Artifact(*pipeline.run(Job(source, target, config, shown, cases)))
+    compiled = launch(Config.of(config, **options), model, args, kwargs, progress)
+    if errors := compiled.report.errors:
+        raise NpuccError(*errors, report=compiled.report)
+    return Artifact(compiled.report, compiled.file)
 
 
 def load(path: StrPath, *, plugin: Plugins = ()) -> Artifact:

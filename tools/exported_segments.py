@@ -16,7 +16,7 @@ from torch import Tensor
 
 import npucc
 from npucc.export.folder import MANIFEST, export_onnx
-from npucc.frontend.sources import resolve
+from npucc.frontend.sources.resolve import resolve
 from npucc.interp.bindings import bind_host
 from npucc.interp.pytree import named_tensors
 from npucc.interp.torch_types import widened

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 import npucc
-from npucc.frontend.sources import resolve
+from npucc.frontend.sources.resolve import resolve
 from npucc.hf.preprocess import Preprocessor
 from npucc.quant.datasets import read_samples
 

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 import npucc
-from npucc.frontend.sources import resolve
+from npucc.frontend.sources.resolve import resolve
 from npucc.interp.pytree import named_tensors
 from npucc.options.compile import Options
 

@@ -19,7 +19,7 @@ import torch
 from onnxruntime import quantization
 
 import npucc
-from npucc.frontend.sources import resolve
+from npucc.frontend.sources.resolve import resolve
 from npucc.interp.int_gemm import safe_digit_bits
 
 _ROUNDS = 15

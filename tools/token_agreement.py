@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 import npucc
-from npucc.frontend.sources import resolve
+from npucc.frontend.sources.resolve import resolve
 from npucc.hf.chat import Chat
 from npucc.hf.image_batching import count_features
 from npucc.quant.datasets import read_image

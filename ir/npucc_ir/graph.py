@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
-
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any
 
 from npucc_ir.ops import Op
 from npucc_ir.origin import Origin
 from npucc_ir.tensors import ConstantData, Derived, Literal
 from npucc_ir.types import DType, Shape, TensorType
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 
 class Value:

@@ -8,8 +8,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 
-import numpy as np
-
 Shape = tuple[int, ...]
 
 
@@ -51,9 +49,9 @@ class DType(StrEnum):
         }[family]
 
     @property
-    def numpy(self) -> np.dtype[np.generic]:
-        """The NumPy type that holds this one exactly; NumPy has no bfloat16 or float8."""
-        return np.dtype("float32" if self is DType.BF16 or self.is_float8 else self.long_name)
+    def numpy(self) -> str:
+        """The name of the NumPy type that holds this one; NumPy has no bfloat16 or float8."""
+        return "float32" if self is DType.BF16 or self.is_float8 else self.long_name
 
 
 @dataclass(frozen=True, slots=True)

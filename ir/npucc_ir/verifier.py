@@ -57,7 +57,7 @@ def _node_faults(node: Node, defined: set[Value]) -> list[str]:
 def _constant_fits(value: Value) -> bool:
     match value.data:
         case Literal(array):
-            return (array.shape, array.dtype) == (value.shape, value.dtype.numpy)
+            return (array.shape, array.dtype.name) == (value.shape, value.dtype.numpy)
         case Derived(op, operands, index):
             types = op.result_types([operand.type for operand in operands])
             return all(operand.is_constant for operand in operands) and types[index] == value.type

@@ -19,7 +19,6 @@ from pydantic import BaseModel, ValidationError
 from npucc.artifact.vendor_formats import refuse_vendor_file
 from npucc_ir.diagnostics import Code, NpuccError, describe, error
 from npucc_ir.graph import Graph
-from npucc_ir.text import ParseError, parse_graph
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -135,6 +134,8 @@ class Archive:
         return str(self.member(name), "utf-8", "replace")
 
     def parsed_graph(self, name: str) -> Graph:
+        from npucc_ir.text import ParseError, parse_graph  # a report alone needs no NumPy
+
         try:
             return parse_graph(self.text(name))
         except ParseError as failure:

@@ -6,7 +6,6 @@ import copy
 import json
 from collections.abc import Mapping
 from functools import cached_property
-from pathlib import Path
 from typing import IO
 
 from npucc.artifact.archive import Archive, ArchiveWriter
@@ -24,12 +23,6 @@ from npucc_targets.schema import Target
 
 MAIN_ENTRY = "forward"
 GENERATION = "generation.json"
-
-
-def is_artifact(path: Path) -> bool:
-    """Whether it is meant as one. Any file that is no SOURCE is, and gets an artifact's errors."""
-    suffix = path.suffix.lower()
-    return suffix == ".nxq" or (path.is_file() and suffix not in (".py", ".nir", ".onnx", ".pt2"))
 
 
 def _folder(entry: int) -> str:

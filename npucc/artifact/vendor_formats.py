@@ -6,14 +6,14 @@ from pathlib import Path
 
 from npucc_ir.diagnostics import Code, error
 
-_KINDS = {
+VENDOR_FORMATS = {
     ".mxq": "a model that Mobilint's compiler has quantized and compiled for its chips",
     ".mblt": "the graph that Mobilint's compiler parses a model into",
 }
 
 
 def refuse_vendor_file(path: Path) -> None:
-    if (kind := _KINDS.get(path.suffix.lower())) is not None:
+    if (kind := VENDOR_FORMATS.get(path.suffix.lower())) is not None:
         raise error(
             Code.VENDOR_FILE,
             f"can't read {path}: an {path.suffix.lower()} file is {kind}. Its format is"

@@ -8,18 +8,20 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from npucc.artifact.container import ArtifactFile, is_artifact
+from npucc.artifact.container import ArtifactFile
 from npucc.cli import flags
 from npucc.cli.compile import exit_if_failed
 from npucc.cli.output import show, show_diagnostics, show_json
+from npucc.driver.launch import launch
 from npucc.explain import coloring, nodes
 from npucc.explain.diff import difference, difference_view
 from npucc.explain.entries import entry_points
 from npucc.explain.explanation import Explanation
 from npucc.explain.tables import text
 from npucc.explain.what_if import Case
+from npucc.frontend.sources.registry import named_kind
 from npucc.options.config import Config
-from npucc_ir.diagnostics import Code, NpuccError, error
+from npucc_ir.diagnostics import Code, error
 
 Subject = Annotated[
     str, Argument(metavar="ARTIFACT|SOURCE", help="An .nxq file, or anything that `compile` takes.")
@@ -50,7 +52,7 @@ def explain_command(
 
     On an artifact, the flags that steer placement ask what if, and the difference is shown.
     """
-    changes = given if is_artifact(Path(subject)) else {}
+    changes = given if _is_artifact(subject) else {}
     what_ifs = [name for name, flag in Config.flags().items() if flag.what_if]
     if unusable := [name for name in changes if name not in what_ifs]:
         flag = f"--{unusable[0].replace('_', '-')}"
@@ -107,7 +109,7 @@ def diff_command(
 ) -> None:
     """Compare two artifacts' colorings and estimated costs."""
     reports = [_case_of(subject, {}, entry).report for subject in (before, after)]
-    show_diagnostics(d for report in reports for d in report.diagnostics if d.severity == "error")
+    show_diagnostics(each for report in reports for each in report.errors)
     found = difference(*reports)
     if json:
         show_json(found)
@@ -118,21 +120,21 @@ def diff_command(
 
 
 def _case_of(subject: str, given: dict[str, Any], entry: str | None) -> Case:
-    if is_artifact(Path(subject)):
+    if _is_artifact(subject):
         file = ArtifactFile.open(Path(subject))
         return Case.of_artifact(file.entry(entry) if entry else file)
 
-    from npucc.api import compile_with
-    from npucc.options.config import Config
-
-    cases: dict[str, Case] = {}
-    try:
-        compile_with(Config.of(**given, dry_run=True), subject, (), None, True, cases)
-    except NpuccError as failure:  # a graph that can't be colored is explained too
-        if failure.report is None:
-            raise
-        return next(iter(cases.values()))
-    if entry and entry not in cases:
-        help = f"its entry points are {', '.join(cases)}"
+    reports, grounds, _ = compiled = launch(
+        Config.of(**given, dry_run=True), subject, progress=True
+    )
+    # If an entry point can't be colored, it is the one that is explained.
+    name = entry if entry and not compiled.report.errors else next(iter(reports))
+    if name not in reports:
+        help = f"its entry points are {', '.join(reports)}"
         raise error(Code.BAD_OPTION, f"{subject} has no entry point {entry}", help=help)
-    return cases[entry or next(iter(cases))]
+    return Case(reports[name], grounds[name])
+
+
+def _is_artifact(subject: str) -> bool:
+    """Whether it is meant as one. Any file that is no SOURCE is, and gets an artifact's errors."""
+    return subject.lower().endswith(".nxq") or (Path(subject).is_file() and not named_kind(subject))

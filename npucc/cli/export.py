@@ -11,6 +11,7 @@ from npucc.artifact.container import ArtifactFile
 from npucc.cli import flags
 from npucc.cli.output import show
 from npucc.explain.tables import table, text
+from npucc.util.plugins import require_onnx
 from npucc_ir.diagnostics import count
 
 
@@ -23,8 +24,6 @@ def export_command(
 ) -> None:
     """Write each NPU segment as an ONNX model, for a vendor's own compiler."""
     file = ArtifactFile.open(artifact)
-
-    from npucc.frontend.model_files import require_onnx
 
     require_onnx("npucc export")
 

@@ -10,16 +10,11 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from typer import Argument, Option
 
+from npucc.frontend.sources.registry import FORMS
 from npucc.options.config import Config
 
 ArtifactPath = Annotated[Path, Argument(metavar="ARTIFACT", help="An .nxq file.")]
-Source = Annotated[
-    str,
-    Argument(
-        metavar="SOURCE",
-        help="A Hugging Face id or folder, file.py:function, example:NAME, .onnx, .pt2 or .nir.",
-    ),
-]
+Source = Annotated[str, Argument(metavar="SOURCE", help=f"One of: {FORMS}.")]
 EntryName = Annotated[
     str | None, Option(metavar="NAME", help="The entry point (default: the first).")
 ]

@@ -9,6 +9,7 @@ from typer import Option
 from npucc.artifact.container import ArtifactFile
 from npucc.cli import flags
 from npucc.cli.output import show, show_json
+from npucc.explain.artifact import inspect_artifact, inspection_view
 from npucc.explain.coloring import verdict
 from npucc.explain.tables import text
 
@@ -19,7 +20,6 @@ def inspect_command(
     json: flags.Json = False,
 ) -> None:
     """Show an artifact's inputs, outputs, options and size."""
-    from npucc.explain.artifact import inspect_artifact, inspection_view
 
     file = ArtifactFile.open(artifact)
     if ir:

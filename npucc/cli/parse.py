@@ -12,6 +12,7 @@ from npucc.cli import flags
 from npucc.cli.compile import default_output
 from npucc.cli.output import show, show_diagnostics
 from npucc.explain.tables import text
+from npucc.options.config import Config
 from npucc.util.units import size
 from npucc_ir.diagnostics import Code, count, error
 
@@ -40,7 +41,6 @@ def parse_command(
     output = checked_output(output or default_output(source, ".nir"))
 
     from npucc.debug.parse import parse
-    from npucc.options.config import Config
 
     config = Config.of(**given)
     keeps_values = not anonymize if weights is None else weights

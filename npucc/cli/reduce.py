@@ -13,6 +13,7 @@ from npucc.cli.compile import default_output
 from npucc.cli.output import show, show_diagnostics
 from npucc.cli.parse import Anonymize, Output, Weights, checked_output, write_graph
 from npucc.explain.tables import text
+from npucc.options.config import Config
 from npucc_ir.diagnostics import Code, count
 
 
@@ -41,7 +42,6 @@ def reduce_command(
 
     from npucc.debug.parse import parse
     from npucc.debug.reduce import Symptom, reduce
-    from npucc.options.config import Config
     from npucc_ir.text import print_graph
 
     config = Config.of(**given)

@@ -9,6 +9,8 @@ from typer import Argument
 from npucc.cli import flags
 from npucc.cli.output import show, show_json
 from npucc.explain.tables import table
+from npucc.explain.target import target_view
+from npucc_targets.loading import load_target, target_names
 
 
 def targets_command(
@@ -16,8 +18,6 @@ def targets_command(
     json: flags.Json = False,
 ) -> None:
     """List the targets, or describe one."""
-    from npucc.explain.target import target_view
-    from npucc_targets.loading import load_target, target_names
 
     targets = [load_target(each) for each in ([name] if name else target_names())]
     if json:

@@ -48,7 +48,7 @@ def verify_command(
         raise typer.BadParameter("--prompt is for an artifact that generates, in place of --inputs")
 
     from npucc.debug.verify.inputs import with_natural_picture, with_prepared
-    from npucc.frontend.sources import resolve
+    from npucc.frontend.sources.resolve import resolve
     from npucc.interp.tensor_files import SUFFIXES
 
     config = Config.of(**given)

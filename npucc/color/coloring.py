@@ -44,6 +44,10 @@ class Coloring:
     constraints: list[Constraint]
     taken_bytes: Sequence[int] | None
 
+    @property
+    def devices(self) -> dict[Node, int]:
+        return dict(zip(self.nodes, self.plan.devices, strict=True))
+
     def in_own_types(self) -> Coloring:
         """The same schedule, with slots for unquantized tensors. No chip need hold those."""
         flows = [

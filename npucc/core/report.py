@@ -201,3 +201,7 @@ class Report(BaseModel):
     entries: list[EntryReport] = []
     generation: GenerationReport | None = None
     quantization: QuantizationReport | None = None  # None in a dry run, or if nothing is quantized
+
+    @property
+    def errors(self) -> list[Diagnostic]:
+        return [each for each in self.diagnostics if each.severity == "error"]

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from npucc.api import compile_with
+from npucc.api import Artifact
 from npucc.artifact.signature import Program
 from npucc.debug.verify.outputs import check_outputs, mismatch
-from npucc.frontend.nir.stored_graph import CapturedGraph, StoredGraph, flat_signature, values_of
-from npucc.frontend.sources import resolve
+from npucc.driver.launch import launch
+from npucc.frontend.nir.source import NirSource
+from npucc.frontend.nir.stored_graph import CapturedGraph, flat_signature, values_of
 from npucc.options.config import Config
 from npucc_ir.diagnostics import Code, Diagnostic, NpuccError, error, render
 from npucc_ir.extract import extract
@@ -29,14 +30,14 @@ class Symptom:
 
     def seen_in(self, parsed: CapturedGraph) -> Diagnostic | None:
         config = Config.of(self.config, dry_run=not self.needs_values)
-        model = StoredGraph(parsed)
+        source = NirSource(parsed)
         try:
-            artifact = compile_with(config, model, (), None, progress=False)
-            found = list(artifact.report.diagnostics)
-            if self.code[1] == "5":  # those of running
-                found += mismatch(check_outputs(artifact, resolve(model)))
+            compiled = launch(config, source)
+            found = list(compiled.report.diagnostics)
+            if self.code[1] == "5" and compiled.file:  # those of running
+                found += mismatch(check_outputs(Artifact(compiled.report, compiled.file), source))
         except NpuccError as failure:
-            found = failure.report.diagnostics if failure.report else failure.diagnostics
+            found = failure.diagnostics
         return next((d for d in found if d.code == self.code and self.text in render(d)), None)
 
 
@@ -45,7 +46,7 @@ def reduce(
 ) -> tuple[CapturedGraph, Diagnostic]:
     """No one node of the result can go. What it reads of the rest becomes its inputs."""
     if symptom.needs_values:
-        whole.require_values()
+        NirSource(whole).require_values()
     tried = whole if symptom.needs_values else replace(whole, inputs=None)
     nodes = whole.program.graph.nodes
     if (seen := symptom.seen_in(_part(tried, nodes))) is None:

@@ -2,61 +2,77 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from npucc.artifact.container import ArtifactWriter
+from npucc.artifact.archive import replacing
+from npucc.artifact.container import ArtifactFile, ArtifactWriter
 from npucc.artifact.manifest import Manifest, NpuConstant, StoredArena, StoredSegment, StoredWeight
 from npucc.artifact.settings import StoredOptions, StoredTarget
 from npucc.artifact.signature import Program
 from npucc.color.coloring import Coloring
 from npucc.core.devices import device_name
+from npucc.core.report import Report
+from npucc.driver.job import Job
+from npucc.driver.task import EntryPoint
 from npucc.interp.const_eval import evaluate
 from npucc.interp.integer_weight import IntegerWeight
+from npucc.interp.kernels.host import custom_operators
 from npucc.interp.quantized import Quantized
 from npucc.interp.stored import store_quantized, store_tensor, versions
-from npucc.options.compile import Options
 from npucc.quant.integer_binding import Quantization
-from npucc.util.progress import Progress
-from npucc_ir import ops
 from npucc_ir.graph import Value
 from npucc_ir.tensors import State
 from npucc_ir.text import is_printed_in_full, print_graph
-from npucc_targets.schema import Target
 
 
-def emit(
-    writer: ArtifactWriter,
-    program: Program,
-    coloring: Coloring,
-    quantization: Quantization | None,
-    options: Options,
-    target: Target,
-    progress: Progress,
-) -> tuple[str, Manifest]:
-    """Stores the tensors, and returns the graph's text and the manifest that name them."""
+def write(
+    job: Job,
+    entries: Sequence[EntryPoint],
+    reports: Mapping[str, Report],
+    parts: Mapping[str, bytes],
+) -> ArtifactFile:
+    """Write the artifact to the job's output, or else to a temporary file."""
+    output = job.config.output
+    with (
+        job.progress.stage("write"),
+        replacing(output) if output else tempfile.TemporaryFile() as file,
+    ):
+        with ArtifactWriter(file) as writer:
+            for entry in entries:
+                text, manifest = _emit(writer, job, entry)
+                inputs = entry.grounds(job.target).inputs
+                writer.add_entry(entry.name, text, manifest, reports[entry.name], inputs)
+            writer.finish(parts)
+        file.flush()
+        return ArtifactFile(file, str(output or "the artifact"))
+
+
+def _emit(writer: ArtifactWriter, job: Job, entry: EntryPoint) -> tuple[str, Manifest]:
+    """Store the tensors, and return the graph's text and the manifest that name them."""
+    program, coloring, quantization = entry.program, entry.coloring, entry.quantization
     graph_text = print_graph(program.graph, data=False)  # this also names the constants
     tables = [node for node in coloring.nodes if quantization and node in quantization.tables]
     plain, quantized = _constants_by_form(program, coloring, quantization)
-    opaque = (node.op for node in coloring.nodes if isinstance(node.op, ops.Opaque))
     smoothed = quantization.smoothed if quantization else {}
     encodings = quantization.activations() if quantization else {}
     stored = {
         key: store_quantized(writer, quantized[key]())
-        for key in progress.track(quantized, "write weights")
+        for key in job.progress.track(quantized, "write weights")
     }
     manifest = Manifest(
         versions=versions(),
-        options=StoredOptions.of(options),
-        target=StoredTarget.of(target),
+        options=StoredOptions.of(job.config.options),
+        target=StoredTarget.of(job.target),
         signature=program.signature,
-        custom_ops=sorted({op.target for op in opaque if op.is_custom}),
+        custom_ops=custom_operators(program.graph),
         segments=_segments(coloring),
         arenas=_arenas(coloring if quantization else coloring.in_own_types()),
         encodings={value.name: encoding for value, encoding in encodings.items()},
         constants={
             value.name: store_tensor(writer, evaluate(value))
-            for value in progress.track(plain, "write constants")
+            for value in job.progress.track(plain, "write constants")
         },
         npu_constants={key: each for key, each in stored.items() if isinstance(each, NpuConstant)},
         weights={key: each for key, each in stored.items() if isinstance(each, StoredWeight)},

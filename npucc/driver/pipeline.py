@@ -1,69 +1,91 @@
-"""The one pipeline: capture, fold, color, calibrate, quantize, write."""
+"""The one pipeline, for a plain call and for a model that generates."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
 from npucc.artifact.container import ArtifactFile
+from npucc.color.grounds import Grounds
 from npucc.core.report import Report
-from npucc.driver.shape_variants import ShapeVariants
-from npucc.driver.stages import Job, Stages
-from npucc.frontend.nir.stored_graph import StoredGraph
-from npucc.hf.preprocess import Preprocessor
-from npucc.quant.datasets import read_samples
+from npucc.driver.emit import write
+from npucc.driver.forward import ForwardTask
+from npucc.driver.job import Job
+from npucc.driver.quantize import quantize, share_quantization
+from npucc.driver.stages import capture, color, fold, match_selectors, plan_precision, report
+from npucc.driver.task import EntryPoint, Task, Tracer
+from npucc.frontend.sources.base import Source
+from npucc.options.config import Config
 from npucc.quant.resources import single_threaded_kernels
-from npucc.quant.samples import hold_samples
-from npucc_ir.diagnostics import Code, error
-
-Result = tuple[Report, ArtifactFile | None]
+from npucc.util.progress import Progress
+from npucc_targets.schema import Target
 
 
-def run(job: Job) -> Result:
-    """Also for a caller who is inside `with torch.device("meta")`."""
+class Compiled(NamedTuple):
+    """By entry point, the first being the main one: its report, and what its coloring rests on."""
+
+    reports: dict[str, Report]
+    grounds: dict[str, Callable[[], Grounds]]
+    file: ArtifactFile | None  # None after a dry run, or if a graph can't be colored
+
+    @property
+    def report(self) -> Report:
+        return next(iter(self.reports.values()))
+
+
+def compile_source(source: Source, target: Target, config: Config, progress: Progress) -> Compiled:
+    """Compile a source into reports and an artifact. Torch's default device is ignored."""
+    if not config.dry_run:
+        source.require_values()
     is_on_cpu = torch.get_default_device().type == "cpu"
     with (
         nullcontext() if is_on_cpu else torch.device("cpu"),
         single_threaded_kernels(),
         ExitStack() as cleanup,
     ):
-        stages = Stages(job, cleanup)
-        if job.source.generates:
-            from npucc.driver.generate.entry_points import build
-
-            return build(stages)
-        return _forward(stages)
+        return _pipeline(Job(source, target, config, progress, cleanup))
 
 
-def _forward(stages: Stages) -> Result:
-    """A dry run stops after coloring, up to which no weight's value is read."""
-    source, config = stages.job.source, stages.job.config
-    example = source.example
-    if isinstance(source.model, StoredGraph) and not config.dry_run:
-        source.model.parsed.require_values()
-    variants = ShapeVariants(example, [source.completed(each) for each in config.shapes])
+def _pipeline(job: Job) -> Compiled:
+    task = _task(job, trace=lambda call: fold(job, capture(job, call)))
+    match_selectors(job, task.entry_points)
+    for entry in task.entry_points:
+        plan_precision(job, entry)
+        color(job, entry)
+        if entry.coloring.errors:  # a graph that can't be colored still has a report
+            return _compiled(job, [entry], report(job, [entry]))
 
-    programs = {name: stages.program(*variants.call(name, len(source.args))) for name in variants}
-    if len(programs) > 1 and any(program.signature.state for program in programs.values()):
-        raise error(
-            Code.BAD_OPTION, "the model has state, which the variants of --shapes can't share"
-        )
-    stages.survey([program.graph for program in programs.values()])
-    entries = {name: stages.color(program) for name, program in programs.items()}
-    if config.dry_run:
-        return next(iter(stages.reports(entries).values())), None
+    if not job.config.dry_run:
+        for entry in task.entry_points:
+            quantize(job, entry)
+        for entry in task.entry_points:
+            share_quantization(job, entry)
 
-    given: Any = read_samples(config.calibration, example, Preprocessor(source.model))
-    given = list(given) if len(entries) > 1 else given
-    for name, entry in entries.items():
-        if entry.needs_calibration:
-            shown = stages.job.progress.track(given, "read samples")
-            samples = hold_samples(
-                entry.program, example, shown, stages.resources, partial(variants.fitted, name)
-            )
-            entries[name] = stages.quantize(entry, samples, has_variants=len(entries) > 1)
-    reports = stages.reports(entries)
-    return next(iter(reports.values())), stages.write(entries, reports, {})
+    stored = [entry for entry in task.entry_points if entry.is_stored]
+    reports = report(job, stored)
+    task.add_estimates(reports)
+    file = None if job.config.dry_run else write(job, stored, reports, task.parts())
+    return _compiled(job, stored, reports, file)
+
+
+def _task(job: Job, trace: Tracer) -> Task:
+    if not job.source.generates:
+        return ForwardTask(job, trace)
+    from npucc.driver.generate.entry_points import GenerateTask
+
+    return GenerateTask(job, trace)
+
+
+def _compiled(
+    job: Job,
+    entries: Sequence[EntryPoint],
+    reports: dict[str, Report],
+    file: ArtifactFile | None = None,
+) -> Compiled:
+    return Compiled(
+        reports, {each.name: partial(each.grounds, job.target) for each in entries}, file
+    )

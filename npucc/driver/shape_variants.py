@@ -9,21 +9,23 @@ import torch
 from torch import Tensor
 
 from npucc.artifact.container import MAIN_ENTRY
+from npucc.frontend.sources.base import Call, Source
 from npucc.interp.pytree import named_tensors, with_tensors
 from npucc_ir.diagnostics import Code, did_you_mean, error
 from npucc_ir.types import Shape
 
 
 class ShapeVariants:
-    def __init__(self, example: Mapping[str, Any], shapes: Sequence[Mapping[str, Shape]]) -> None:
-        self._example = example
+    def __init__(self, source: Source, shapes: Sequence[Mapping[str, Shape]]) -> None:
+        self._example = example = source.example
+        self._positional = len(source.args)
         self._own = (
             {name: tuple(each.shape) for name, each in named_tensors(dict(example)).items()}
             if shapes
             else {}
         )
         self._shapes: dict[str, Mapping[str, Shape]] = {} if shapes else {MAIN_ENTRY: {}}
-        for given in shapes:
+        for given in map(source.complete_shapes, shapes):
             named = {self._input(name, shape): shape for name, shape in given.items()}
             self._shapes[
                 ",".join(f"{n}={'x'.join(map(str, shape))}" for n, shape in named.items())
@@ -50,9 +52,9 @@ class ShapeVariants:
     def __iter__(self) -> Iterator[str]:
         return iter(self._shapes)
 
-    def call(self, variant: str, positional: int) -> tuple[list[Any], dict[str, Any]]:
-        arguments = list(self.fitted(variant, self._example).items())
-        return [each for _, each in arguments[:positional]], dict(arguments[positional:])
+    def call(self, variant: str) -> Call:
+        arguments, split = list(self.fitted(variant, self._example).items()), self._positional
+        return Call([each for _, each in arguments[:split]], dict(arguments[split:]))
 
     def fitted(self, variant: str, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
         """Inputs of the example's or of any variant's size, cropped or repeated to this one's."""

@@ -7,6 +7,7 @@ from shlex import quote
 
 from rich.console import RenderableType
 
+from npucc.core.devices import HOST
 from npucc.core.report import NodeReport, Report
 from npucc.core.selectors import Names, select_indices
 from npucc.explain.explanation import Move
@@ -28,7 +29,6 @@ def selected(report: Report, selector: str) -> list[int]:
 
 def priced_moves(case: Case, tasks: Sequence[int]) -> list[Move]:
     from npucc.color.recolor import with_node_moved
-    from npucc.core.devices import HOST
 
     coloring, moves = case.coloring, []
     free = [

@@ -42,7 +42,7 @@ class Writer:
         return DType.F32 if dtype.is_float and (dtype.bits < 32 or self.is_quantized) else dtype
 
     def code(self, dtype: DType) -> int:
-        return helper.np_dtype_to_tensor_dtype(self.dtype(dtype).numpy)
+        return helper.np_dtype_to_tensor_dtype(np.dtype(self.dtype(dtype).numpy))
 
     def add_input(self, name: str, type: TensorType) -> None:
         self._graph.input.append(self._described(name, type))

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 
 from torch import nn
-
-from npucc.frontend.file_model import FileModel
 
 # A line in one of these libraries says less than the line that called it.
 _PLUMBING = ("torch.", "einops.", "accelerate.", "npucc.", "contextlib.")
 
 
 class CallSites:
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    def __init__(self, model: nn.Module, place: Callable[[], tuple[str, str]] | None) -> None:
+        self._place = place  # if given, it knows better than Python's stack
         self._paths = {id(module): path for path, module in model.named_modules()}
         self._boundary = sys._getframe(1)  # frames from here outwards are not the model's
 
@@ -32,8 +30,8 @@ class CallSites:
             frame = frame.f_back
 
     def locate(self, innermost_first: Iterable[tuple[FrameType, int]]) -> tuple[str, str]:
-        if isinstance(self._model, FileModel):
-            return self._model.place
+        if self._place:
+            return self._place()
         module: str | None = None
         source = fallback = ""
         for frame, line in innermost_first:

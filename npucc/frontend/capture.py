@@ -17,17 +17,17 @@ from torch.jit._fuser import optimized_execution
 from npucc.artifact.signature import Signature, Write, name_arguments
 from npucc.artifact.structure import Unstorable, walk
 from npucc.frontend.callsite import CallSites
-from npucc.frontend.file_model import FileModel
 from npucc.frontend.functionalize import Slot
 from npucc.frontend.model_tensors import ModelTensors, shares_memory
 from npucc.frontend.proxy_tensor import ProxyTensor
 from npucc.frontend.recorder import Recorder
 from npucc.frontend.shape_inference import Layout
-from npucc.frontend.trace import Leaf, Role, Trace
+from npucc.frontend.trace import Leaf, Role, Trace, layout_of
 from npucc.frontend.value_guards import ValueReads
 from npucc.interp import pytree
 from npucc_ir.diagnostics import Code, Diagnostic, NpuccError, describe, diagnostic, error, location
 from npucc_ir.gc_control import gc_paused
+from npucc_ir.types import Shape
 
 
 @dataclass
@@ -45,11 +45,17 @@ def capture(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     forward: Callable[..., Any] | None = None,
+    *,
+    positional: list[str] | None = None,
+    place: Callable[[], tuple[str, str]] | None = None,
 ) -> Capture:
-    """Capture a call of `model`, or of `forward`, which is one of its methods."""
-    positional = positional_names(forward or model.forward, len(args))
+    """Capture a call of `model`, or of `forward`, a function that uses it.
+
+    A model that runs a file's graph gives the names of its arguments, and the `place` it is at.
+    """
+    positional = positional or positional_names(forward or model.forward, len(args))
     arguments = name_arguments(positional, args, kwargs)
-    trace = Trace(CallSites(model))
+    trace = Trace(CallSites(model, place))
     tensors = ModelTensors(model, trace)
     recorder = Recorder(trace, tensors.adopt)
     warnings = _training_warning(model)
@@ -70,11 +76,16 @@ def capture(
         state = tensors.state(recorder.proxy)
         signature = call.finish(positional, result, state, recorder)
         warnings += [*trace.warnings.values(), *tensors.changed_attributes()]
-    if isinstance(model, FileModel):
-        warnings += model.notes_for(pytree.named_tensors(arguments))
     trace.graph.output(call.outputs)
     inputs = [slot.first_node for slot in call.slots] + list(state)
     return Capture(trace.graph, inputs, call.outputs, signature, warnings)
+
+
+def result_shapes(
+    model: nn.Module, kwargs: Mapping[str, Any], forward: Callable[..., Any]
+) -> list[Shape]:
+    """The shapes of the tensors that a call returns, found without computing them."""
+    return [layout_of(node).shape for node in capture(model, (), kwargs, forward).outputs]
 
 
 class _Call:
@@ -166,8 +177,6 @@ def _capturing(trace: Trace) -> Iterator[None]:
 
 
 def positional_names(forward: Callable[..., Any], given: int) -> list[str]:
-    if isinstance(model := getattr(forward, "__self__", None), FileModel):
-        return model.input_names
     try:
         parameters = list(inspect.signature(forward).parameters.values())
     except (TypeError, ValueError):

@@ -51,8 +51,6 @@ class FileModel(nn.Module):
         self.input_names = list(input_names)
         self.declared = {each.name: each for each in declared}
         self.place = ("", "")
-        self.notes: list[Diagnostic] = []
-        self.bound_to = "the example"
         self.train(False)
 
     def hold(self, name: str, tensor: Tensor, *, is_learned: bool) -> None:
@@ -98,22 +96,22 @@ class FileModel(nn.Module):
 
         return {n: given.get(n, completed(each.dims)) for n, each in self.declared.items()}
 
-    def notes_for(self, tensors: Mapping[str, Tensor]) -> list[Diagnostic]:
-        """The file's own notes, and what each dynamic dimension became."""
+    def bound_dimensions(self, tensors: Mapping[str, Tensor], bound_to: str) -> list[Diagnostic]:
+        """A note of the size that each dynamic dimension got, if there are any."""
         bound: dict[str, int] = {}
         for name, declared in self.declared.items():
             if name in tensors:
                 bound |= declared.bindings(tensors[name].shape)
         if not bound:
-            return self.notes
+            return []
         dynamic = [d for d in self.declared.values() if bound.keys() & set(d.dims or ())]
         sizes = ", ".join(f"{symbol} = {size}" for symbol, size in bound.items())
         message = (
             f"the dynamic dimensions of {', '.join(map(str, dynamic))} are bound to"
-            f" {self.bound_to}: {sizes}"
+            f" {bound_to}: {sizes}"
         )
         help = "the artifact takes only the shapes it was compiled for; add others with --shapes"
-        return [*self.notes, diagnostic(Code.BOUND_DIMENSIONS, message, help=help)]
+        return [diagnostic(Code.BOUND_DIMENSIONS, message, help=help)]
 
 
 def made_up(declared: DeclaredInput, shape: Shape, generator: torch.Generator) -> Tensor:

@@ -14,7 +14,13 @@ import transformers
 from PIL.Image import Image
 from torch import Tensor
 
-from npucc.hf.loading import keep_pictures_whole, load_image_processor, load_tokenizer, quiet
+from npucc.hf.loading import (
+    keep_pictures_whole,
+    load_image_processor,
+    load_processor,
+    load_tokenizer,
+    quiet,
+)
 from npucc_ir.diagnostics import Code, error
 
 _FILES = (
@@ -48,7 +54,7 @@ class Chat:
         self.tokenizer: Any = load_tokenizer(source) if source else None
         self._config = config
         self._processor = (
-            _load_processor(source) if source and has_images and self.tokenizer else None
+            load_processor(source) if source and has_images and self.tokenizer else None
         )
         self.image_processor: Any = getattr(self._processor, "image_processor", None)
         if source and has_images and self.image_processor is None:
@@ -127,13 +133,3 @@ class Chat:
             [{"role": "user", "content": message_parts}], add_generation_prompt=True, tokenize=False
         )
         return text, True
-
-
-def _load_processor(source: str) -> Any:
-    """None if it can't be had. Some need torchvision, for videos."""
-    try:
-        with quiet():
-            processor = transformers.AutoProcessor.from_pretrained(source, trust_remote_code=False)
-    except Exception:
-        return None
-    return processor if hasattr(processor, "image_processor") else None

@@ -16,6 +16,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from npucc.hf.errors import not_generative
 from npucc.hf.meta_init import meta_init
 from npucc_ir.diagnostics import Code, NpuccError, describe, error
 
@@ -146,12 +147,7 @@ class DecoderInputs:
 
 
 def _unsupported(problem: str) -> NpuccError:
-    help = "--task forward compiles the model for inputs of fixed shapes"
-    return error(
-        Code.NOT_GENERATIVE,
-        f"the tower and the decoder can't be compiled apart: {problem}",
-        help=help,
-    )
+    return not_generative(f"the tower and the decoder can't be compiled apart: {problem}")
 
 
 def completed(row: Row, like: Mapping[str, Tensor]) -> Row:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,11 @@ import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from npucc.frontend.capture import capture
-from npucc.frontend.trace import layout_of
 from npucc_ir.diagnostics import Code, NpuccError, error
+from npucc_ir.types import Shape
+
+# Finds the shapes that a function of a model gives for these keywords, without running it.
+ShapeProbe = Callable[[Any, dict[str, Tensor], Callable[..., Any]], list[Shape]]
 
 _TOKENS = 64
 _PAGE = (336, 448)  # width and height, for a tower that takes any size
@@ -45,11 +47,11 @@ class DummyInputs:
     def takes(self, name: str) -> bool:
         return name in self._parameters
 
-    def inputs(self) -> dict[str, Any]:
+    def inputs(self, probe: ShapeProbe) -> dict[str, Any]:
         config = self._config
         inputs: dict[str, Any] = {}
         if self.takes("pixel_values") and self.takes("input_ids") and self._image_token is not None:
-            return self._image_in_prompt()
+            return self._image_in_prompt(probe)
         if self.takes("pixel_values"):
             inputs |= next(self._pixel_layouts())
         elif self.takes("input_features") and hasattr(config, "max_source_positions"):
@@ -123,12 +125,12 @@ class DummyInputs:
         yield {"pixel_values": self._noise(1, channels, *size), **sizes}
         yield {"pixel_values": self._noise(1, 1, channels, *size), **sizes}
 
-    def _image_in_prompt(self) -> dict[str, Any]:
+    def _image_in_prompt(self, probe: ShapeProbe) -> dict[str, Any]:
         """A prompt with as many placeholders as the vision tower gives features."""
         problem = "it has no get_image_features"
         for pixels in self._pixel_layouts() if hasattr(self._model, "get_image_features") else ():
             try:
-                placeholders = [self._image_token or 0] * self._count_features(pixels)
+                placeholders = [self._image_token or 0] * self._count_features(pixels, probe)
             except NpuccError as failure:
                 problem = failure.diagnostics[0].message
                 continue
@@ -142,15 +144,12 @@ class DummyInputs:
             return inputs
         raise self._cannot(problem)
 
-    def _count_features(self, pixels: dict[str, Tensor]) -> int:
+    def _count_features(self, pixels: dict[str, Tensor], probe: ShapeProbe) -> int:
         def features(**pixels: Tensor) -> Any:
             result = self._model.get_image_features(**pixels)
             return getattr(result, "pooler_output", result)
 
-        shapes = [
-            layout_of(node).shape for node in capture(self._model, (), pixels, features).outputs
-        ]
-        return sum(math.prod(shape[:-1]) for shape in shapes)
+        return sum(math.prod(shape[:-1]) for shape in probe(self._model, pixels, features))
 
     def _cannot(self, problem: str) -> NpuccError:
         message = f"can't make up inputs for {type(self._model).__name__}: {problem}"

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 
+from npucc.hf.dummy_inputs import DummyInputs, ShapeProbe
 from npucc_ir.diagnostics import Code, error
 
 Example = tuple[nn.Module, dict[str, Any]]
 
 
-def _qwen2_5_vl() -> Example:
+def _qwen2_5_vl(probe: ShapeProbe) -> Example:
     """olmOCR-2's architecture at 17 M parameters, with one image in a short prompt."""
-    import transformers
-
-    from npucc.hf.dummy_inputs import DummyInputs
-
     rope: dict[str, Any] = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [8, 12, 12]}
     is_version_4 = transformers.__version__.startswith("4.")
     config = transformers.Qwen2_5_VLConfig(
@@ -47,13 +44,11 @@ def _qwen2_5_vl() -> Example:
         vision_end_token_id=2047,
     )
     model = transformers.Qwen2_5_VLForConditionalGeneration(config).eval()
-    return model, DummyInputs(model, None).inputs()
+    return model, DummyInputs(model, None).inputs(probe)
 
 
-def _resnet() -> Example:
+def _resnet(probe: ShapeProbe) -> Example:
     """ResNet-18's architecture."""
-    import transformers
-
     config = transformers.ResNetConfig(
         layer_type="basic", depths=[2, 2, 2, 2], hidden_sizes=[64, 128, 256, 512], num_labels=10
     )
@@ -61,11 +56,11 @@ def _resnet() -> Example:
     return model, {"pixel_values": torch.randn(1, 3, 224, 224)}
 
 
-_EXAMPLES: dict[str, Callable[[], Example]] = {"qwen2.5-vl": _qwen2_5_vl, "resnet": _resnet}
+_EXAMPLES = {"qwen2.5-vl": _qwen2_5_vl, "resnet": _resnet}
 
 
-def build_example(name: str) -> Example:
+def build_example(name: str, probe: ShapeProbe) -> Example:
     if name.lower() not in _EXAMPLES:
         help = f"the examples are {', '.join(_EXAMPLES)}"
         raise error(Code.BAD_SOURCE, f"there is no example {name}", help=help)
-    return _EXAMPLES[name.lower()]()
+    return _EXAMPLES[name.lower()](probe)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -132,3 +133,11 @@ def count_features(result: Any) -> int:
     """How many tokens the images of a tower's result stand for."""
     features = named_tensors(result["pooler_output"] if isinstance(result, Mapping) else result)
     return sum(each.shape[:-1].numel() for each in features.values())
+
+
+def digest_of(entry: str, inputs: Iterable[Tensor]) -> bytes:
+    """Identifies a call of a tower, so that its features need be computed only once."""
+    digest = hashlib.sha256(entry.encode())
+    for each in inputs:
+        digest.update(each.contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.digest()

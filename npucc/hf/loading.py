@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import transformers
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from npucc.frontend.sources import Loaded, Weights, can_generate
 from npucc.hf import checkpoint, compressed_tensors
 from npucc.hf.dummy_inputs import DummyInputs
 from npucc.hf.meta_init import meta_init
-from npucc.options.entry_points import TaskName
+from npucc.options.config import WeightLoading
 from npucc_ir.diagnostics import Code, NpuccError, describe, error
 
 
-def load(
-    source: str, weights: Weights, task: TaskName | None, make_inputs: bool, trust: bool
-) -> Loaded:
+class Checkpoint(NamedTuple):
+    model: Any
+    loaders: Mapping[str, checkpoint.Loader] = {}
+    float_modules: Collection[str] = ()  # those that a quantized one lists as ignored
+
+
+def load(source: str, weights: WeightLoading, trust: bool) -> Checkpoint:
     if Path(source).is_dir() and not (Path(source) / "config.json").is_file():
         raise error(
             Code.UNREADABLE_FILE, f"can't read {Path(source) / 'config.json'}: No such file"
@@ -37,17 +41,22 @@ def load(
             )
             raise error(Code.BAD_SOURCE, message) from failure
         try:
-            loaded = _load_model(source, _model_class(source, config, trust), config, weights)
+            return _load_model(source, _model_class(source, config, trust), config, weights)
         except NpuccError:
             raise
         except Exception as failure:
             message = f"can't load the model {source}: {describe(failure, 300)}"
             help = "--dry-run needs only its config.json" if weights != "none" else ""
             raise error(Code.BAD_SOURCE, message, help=help) from failure
-    loaded.generates = task != "forward" and make_inputs and can_generate(loaded.model)
-    if make_inputs and not loaded.generates:
-        loaded.kwargs = dummy_inputs_for(loaded.model, source).inputs()
-    return loaded
+
+
+def can_generate(model: Any) -> bool:
+    is_generative = hasattr(model, "can_generate") and model.can_generate()
+    return (
+        is_generative
+        and not model.config.is_encoder_decoder
+        and model.main_input_name == "input_ids"
+    )
 
 
 def dummy_inputs_for(
@@ -67,13 +76,24 @@ def keep_pictures_whole(processor: Any) -> None:
 
 
 def load_tokenizer(source: str) -> Any:
-    """None if there is none. Without its files, Transformers would make up an empty one."""
+    """The model's tokenizer, or None. Without its files Transformers would make up an empty one."""
+    tokenizer = _optional(transformers.AutoTokenizer, source)
+    is_real = tokenizer is not None and len(tokenizer) > len(tokenizer.all_special_ids) + 1
+    return tokenizer if is_real else None
+
+
+def load_processor(source: str) -> Any:
+    """The model's processor for pictures and text, or None. Some need torchvision, for videos."""
+    processor = _optional(transformers.AutoProcessor, source)
+    return processor if hasattr(processor, "image_processor") else None
+
+
+def _optional(auto_class: Any, source: str) -> Any:
     try:
         with quiet():
-            tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+            return auto_class.from_pretrained(source, trust_remote_code=False)
     except Exception:
         return None
-    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
 
 
 def _needs_trust(source: str) -> NpuccError:
@@ -81,30 +101,26 @@ def _needs_trust(source: str) -> NpuccError:
     return error(Code.UNSAFE_FILE, message, help="if you trust where it came from, pass --trust")
 
 
-def _load_model(source: str, cls: Any, config: Any, weights: Weights) -> Loaded:
+def _load_model(source: str, cls: Any, config: Any, weights: WeightLoading) -> Checkpoint:
     quantized = compressed_tensors.quantization_of(config)
     is_built_empty = weights == "none" or quantized is not None
     model = (_empty(cls, config) if is_built_empty else _with_weights(source, cls, config)).eval()
-    loaded = Loaded(model, is_from_files=True)
-    if quantized is not None:
-        loaded.float_modules = compressed_tensors.ignored_modules(quantized, model)
-        if weights == "none":
-            loaded.loaders = compressed_tensors.promised(quantized, model)
-        else:
-            loaded.loaders = compressed_tensors.fill(
-                source, model, quantized, dequantize=weights == "whole"
-            )
-    elif weights == "streamed":
-        loaded.loaders = checkpoint.streamed_weights(source, model)
-    return loaded
+    if quantized is None:
+        return Checkpoint(
+            model, checkpoint.streamed_weights(source, model) if weights == "streamed" else {}
+        )
+    ignored = compressed_tensors.ignored_modules(quantized, model)
+    if weights == "none":
+        return Checkpoint(model, compressed_tensors.promised(quantized, model), ignored)
+    return Checkpoint(
+        model, compressed_tensors.fill(source, model, quantized, weights == "whole"), ignored
+    )
 
 
 def _model_class(source: str, config: Any, trust: bool) -> Any:
     remote = [c for auto, c in getattr(config, "auto_map", {}).items() if "AutoModel" in auto]
     wanted = [each for each in remote if each.rpartition(".")[2] in (config.architectures or ())]
     if remote and trust:
-        from transformers.dynamic_module_utils import get_class_from_dynamic_module
-
         return get_class_from_dynamic_module((wanted or remote)[0], source)
     if wanted and not hasattr(transformers, wanted[0].rpartition(".")[2]):
         raise _needs_trust(source)

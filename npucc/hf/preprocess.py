@@ -5,15 +5,15 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from PIL.Image import Image
+from torch import Tensor
 
-from npucc_ir.diagnostics import Code, NpuccError, error
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
+from npucc.hf.errors import unprepared
+from npucc.hf.loading import dummy_inputs_for, load_tokenizer
+from npucc_ir.diagnostics import Code, error
 
 # Running text is read only as far as this many tokens, or this many windows if that is further.
 _TOKENS = 8192
@@ -23,35 +23,28 @@ _WINDOWS = 8
 class Preprocessor:
     """The processor and tokenizer are those that lie with the model, loaded when first needed."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model: Any = model
-        self._source: str = getattr(model, "name_or_path", "")
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._source: str = self._model.name_or_path
 
     @cached_property
     def _image_maker(self) -> Any:
-        if not self._source:
-            return None
-        from npucc.hf.loading import dummy_inputs_for
-
-        return maker if (maker := dummy_inputs_for(self._model, self._source)).processor else None
+        maker = dummy_inputs_for(self._model, self._source)
+        return maker if maker.processor else None
 
     @cached_property
     def _optional_tokenizer(self) -> Any:
-        if not self._source:
-            return None
-        from npucc.hf.loading import load_tokenizer
-
-        return load_tokenizer(self._source)
+        return load_tokenizer(self._source) if self._source else None
 
     def image(self, image: Image, where: str) -> Mapping[str, Tensor]:
-        if self._image_maker is None:
-            raise _unprepared(where, "a picture", "image processor")
+        if not self._source or self._image_maker is None:
+            raise unprepared(where, "a picture", "image processor")
         encoded: Mapping[str, Tensor] = self._image_maker.encode_image(image)
         return encoded
 
     def tokenizer(self, example: Mapping[str, Any], where: str) -> Any:
         if not isinstance(example.get("input_ids"), Tensor) or self._optional_tokenizer is None:
-            raise _unprepared(where, "text", "tokenizer")
+            raise unprepared(where, "text", "tokenizer")
         return self._optional_tokenizer
 
     def prompt(self, text: str, example: Mapping[str, Any], where: str) -> Mapping[str, Tensor]:
@@ -111,10 +104,3 @@ class Preprocessor:
         if isinstance(mask := example.get("attention_mask"), Tensor) and mask.shape == layout.shape:
             filled["attention_mask"] = torch.ones_like(mask)
         return filled
-
-
-def _unprepared(where: str, kind: str, lacking: str) -> NpuccError:
-    message = f"{where} is {kind}, and the model has no {lacking} to prepare it"
-    return error(
-        Code.BAD_CALIBRATION, message, help="save the prepared samples as .npz or .npy files"
-    )

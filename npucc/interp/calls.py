@@ -14,7 +14,6 @@ from npucc.interp import pytree
 from npucc.interp.torch_types import TORCH_DTYPES
 from npucc_ir.diagnostics import Code, did_you_mean, error
 from npucc_ir.graph import Value
-from npucc_ir.types import DType
 
 
 def flat_inputs(
@@ -71,17 +70,19 @@ def from_file_arrays(
             f" are {', '.join(names)}"
         )
         raise error(Code.BAD_INPUT, message, help="name each array after its input")
-    tensors = [arrays[value.name] for value in wanted]
-    for index, value in enumerate(wanted):
-        # NumPy makes float64 by default, and has no bfloat16.
-        is_numpy_float = tensors[index].dtype is torch.float64 or value.dtype is DType.BF16
-        if value.dtype.is_float and tensors[index].is_floating_point() and is_numpy_float:
-            tensors[index] = tensors[index].to(TORCH_DTYPES[value.dtype])
+    tensors = [in_model_precision(arrays[v.name], TORCH_DTYPES[v.dtype]) for v in wanted]
     return {
         name: pytree.rebuild(expected, tensors)
         for name, expected in signature.arguments.items()
         if tensor_numbers(expected)
     }
+
+
+def in_model_precision(array: Tensor, dtype: torch.dtype) -> Tensor:
+    """Convert a file's floats where NumPy is the cause: it prefers float64, and lacks bfloat16."""
+    is_numpy_float = array.dtype is torch.float64 or dtype is torch.bfloat16
+    converts = dtype.is_floating_point and array.is_floating_point() and is_numpy_float
+    return array.to(dtype) if converts else array
 
 
 def finish_call(

@@ -9,7 +9,7 @@ import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, get_origin
+from typing import Annotated, Any, Literal, get_origin
 
 import yaml
 from pydantic import BeforeValidator, ByteSize, Field, ValidationError
@@ -23,6 +23,8 @@ from npucc_ir.limits import MAX_NESTING, MAX_SETTINGS, MAX_TEXT_BYTES, require_w
 
 RANDOM = "random"  # in place of calibration data
 DEFAULT_MEMORY_GB = 4
+# How a checkpoint is read. A "streamed" model may not be able to run in PyTorch.
+WeightLoading = Literal["none", "streamed", "whole"]
 
 _Text = Annotated[str, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
 _Device = Annotated[

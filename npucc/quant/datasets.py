@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,13 +14,16 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from npucc.core.sentinels import MASK_SENTINEL
-from npucc.hf.preprocess import Preprocessor
+from npucc.hf.errors import unprepared
 from npucc.interp.pytree import named_tensors, with_tensors
 from npucc.interp.tensor_files import SUFFIXES, read_tensors
 from npucc.options.config import RANDOM
 from npucc.quant.samples import Arrays
 from npucc.util.text_files import read_text
 from npucc_ir.diagnostics import Code, describe, error
+
+if TYPE_CHECKING:
+    from npucc.hf.preprocess import Preprocessor
 
 _IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif")
 _JSON_LINES = (".jsonl", ".ndjson")
@@ -40,24 +43,27 @@ class RunningText(NamedTuple):
 
 
 def read_samples(
-    given: Any, example: Mapping[str, Any], preprocessor: Preprocessor
+    given: Any, example: Mapping[str, Any], preprocessor: Preprocessor | None
 ) -> Iterator[Any]:
     """Samples one at a time, with pictures and text prepared in the shapes of the example."""
     if given is None or (isinstance(given, str) and given == RANDOM):
         yield from _random(example) if given else [example]
         return
     for item in read_items(given):
-        if isinstance(item, Prompt):
+        if not isinstance(item, Prompt | RunningText):
+            yield item
+        elif preprocessor is None:
+            lacking = ("text", "tokenizer") if item.text else ("a picture", "image processor")
+            raise unprepared(item.name, *lacking)
+        elif isinstance(item, Prompt):
             text = preprocessor.prompt(item.text, example, item.name) if item.text else {}
             for pixels in [preprocessor.image(image, item.name) for image in item.images] or [{}]:
                 yield Arrays(item.name, {**text, **pixels}, prepared=True)
-        elif isinstance(item, RunningText):
+        else:
             yield from (
                 Arrays(item.name, each, prepared=True)
                 for each in preprocessor.windows(item.text, example, item.name)
             )
-        else:
-            yield item
 
 
 def read_items(given: Any) -> Iterator[Any]:

@@ -22,7 +22,7 @@ def total_error(
     visits: Iterable[Visit], expected: Mapping[Value, Column], shares: Mapping[Value, float]
 ) -> float:
     squares = [
-        shares[value] * _error(live[value], expected[value]) ** 2
+        shares[value] * _error(live[value], expected[value][: len(live[value])]) ** 2
         for _, new, live in visits
         for value in new
         if value in shares

@@ -88,7 +88,9 @@ class Quantizer:
             self._graph, _on_npu(coloring), visits, self._quant_plan, self._options, self._resources
         )
 
-    def calibrate(self, coloring: Coloring, rounded: RoundedWeights) -> Calibration:
+    def calibrate(
+        self, coloring: Coloring, rounded: RoundedWeights, keeps_outputs: bool
+    ) -> Calibration:
         nodes = _on_npu(coloring)
         if self._options.chooses_bits:  # narrower tensors may bring more nodes over
             tasks = zip(coloring.nodes, coloring.problem.tasks, strict=True)
@@ -108,7 +110,7 @@ class Quantizer:
             layers,
             self._quant_plan,
             self._options,
-            len(self._checked),
+            len(self._samples if keeps_outputs else self._checked),
             rounded,
             self._resources,
         )
@@ -227,5 +229,4 @@ class Quantizer:
 
 
 def _on_npu(coloring: Coloring) -> dict[Node, None]:
-    placed = zip(coloring.nodes, coloring.plan.devices, strict=True)
-    return dict.fromkeys(node for node, device in placed if device != HOST)
+    return dict.fromkeys(node for node, device in coloring.devices.items() if device != HOST)

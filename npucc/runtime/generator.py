@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import threading
 from collections.abc import Mapping
 from functools import cached_property
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from npucc.artifact.generation import DECODE, Generation
 from npucc.hf.decoder_inputs import DecoderInputs, Row, checked_inputs, text_rows
-from npucc.hf.image_batching import ImageInputs, joined_features, packed, split_images
+from npucc.hf.image_batching import ImageInputs, digest_of, joined_features, packed, split_images
 from npucc.hf.sampling import Sampling, TokenSampler
 from npucc.interp.pytree import Record
 from npucc.interp.torch_types import TORCH_DTYPES
@@ -144,16 +143,11 @@ class Generator:
         types = {
             v.name: TORCH_DTYPES[v.dtype] for v in self._entries.file.entry(entry).graph.inputs
         }
-        piece = {
-            name: each.to(types.get(name, each.dtype)).contiguous() for name, each in piece.items()
-        }
-        digest = hashlib.sha256(entry.encode())
-        for _, each in sorted(piece.items()):
-            digest.update(each.view(-1).view(torch.uint8).numpy().data)
-        features = self._encoded.pop(digest.digest(), None)
-        self._encoded[digest.digest()] = features = (
-            self._entries((), piece, entry) if features is None else features
-        )
+        piece = {name: each.to(types.get(name, each.dtype)) for name, each in sorted(piece.items())}
+        features = self._encoded.pop(digest := digest_of(entry, piece.values()), None)
+        if features is None:
+            features = self._entries((), {n: each.contiguous() for n, each in piece.items()}, entry)
+        self._encoded[digest] = features
         if len(self._encoded) > _REMEMBERED_CALLS:
             del self._encoded[next(iter(self._encoded))]
         return features

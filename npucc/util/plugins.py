@@ -55,3 +55,9 @@ def import_file(path: Path) -> ModuleType:
             Code.BAD_SOURCE, f"importing {path.name} raised {describe(failure)}"
         ) from failure
     return module
+
+
+def require_onnx(purpose: str) -> None:
+    if importlib.util.find_spec("onnx") is None or importlib.util.find_spec("onnx_ir") is None:
+        help = 'install npucc with its extra: pip install ".[onnx]" in its checkout'
+        raise error(Code.BAD_SOURCE, f"{purpose} needs the packages onnx and onnx-ir", help=help)

@@ -11,7 +11,7 @@ from torch import nn, randn
 
 import npucc
 from models import builders
-from npucc.frontend.sources import resolve
+from npucc.frontend.sources.resolve import resolve
 from npucc.hf.preprocess import Preprocessor
 from npucc.quant.datasets import read_samples
 from support import codes, compile_quantized, failure_of

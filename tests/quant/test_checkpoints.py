@@ -11,7 +11,7 @@ import npucc
 from models import builders
 from npucc.debug.parse import parse
 from npucc.frontend.nir.file import write_nir
-from npucc.frontend.sources import resolve
+from npucc.frontend.sources.resolve import resolve
 from npucc.options.config import Config
 from npucc.quant import memory_budget, weight_rows
 from support import by_module, compile_quantized, failure_of, relative_error

@@ -16,7 +16,7 @@ from npucc.debug.verify.outputs import (
 from npucc.debug.verify.reference import Reference
 from npucc.debug.verify.replay import Replay, Run
 from npucc.debug.verify.results import Fault, NodeCheck, Verification
-from npucc.frontend.sources import Loaded
+from npucc.frontend.sources.base import Call, Source
 from npucc.interp.calls import flat_inputs
 from npucc.quant.resources import open_resources
 from npucc_ir.diagnostics import Code, Place, diagnostic, error
@@ -24,13 +24,13 @@ from npucc_ir.diagnostics import Code, Place, diagnostic, error
 _HELD_BYTES = 2 << 30  # of the model's tensors; the rest wait on disk
 
 
-def verify(artifact: Artifact, source: Loaded, tolerance: float | None = None) -> Verification:
+def verify(artifact: Artifact, source: Source, tolerance: float | None = None) -> Verification:
     checker, is_cut = (
         OutputChecker.of(artifact.report, tolerance),
         bool(artifact._file.manifest.options.outputs),
     )
     # Capture comes first: the eager call may change the model's state.
-    captured, _ = source.capture(source.args, source.kwargs)
+    captured, _ = source.capture(Call(source.args, source.kwargs))
     arguments = name_arguments(captured.signature.positional, source.args, source.kwargs)
     inputs = flat_inputs(captured.signature, captured.graph.inputs, arguments)
     reference = Reference(captured, artifact._file)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +11,7 @@ from npucc.api import Artifact
 from npucc.artifact.generation import Generation
 from npucc.debug.verify.outputs import OutputChecker, eagerly, mismatch
 from npucc.debug.verify.results import Verification
-from npucc.frontend.sources import Loaded
+from npucc.frontend.sources.base import Source
 from npucc.hf.chat import Chat
 from npucc_ir.diagnostics import Code, error
 
@@ -23,15 +22,15 @@ _PROMPT = "Explain in a few sentences why the sky is blue, and why it turns red 
 def verify_generation(
     artifact: Artifact,
     generation: Generation,
-    source: Loaded,
+    source: Source,
     prompt: str | None,
     has_inputs: bool,
     tolerance: float | None,
 ) -> Verification:
     """Given no `prompt` or inputs, a model that sees gets its example picture, others a text."""
-    model: Any = source.model.eval()
-    if not hasattr(model, "generate"):
+    if not hasattr(source.model, "generate"):
         raise error(Code.MISMATCH, "the artifact generates text, and the source can't")
+    model = source.model.eval()
     inputs = {name: each for name, each in source.example.items() if isinstance(each, Tensor)}
     if prompt is not None or not (has_inputs or generation.towers or not generation.files):
         chat = Chat.from_files(artifact._file.files, generation.config, has_images=False)

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 
-from npucc.frontend.sources import Loaded
-from npucc.hf.preprocess import Preprocessor
+from npucc.frontend.sources.base import Source
 from npucc.quant.datasets import read_samples
 from npucc.quant.samples import Arrays
 from npucc_ir.diagnostics import Code, NpuccError, error
@@ -21,21 +19,19 @@ _SIDE = 448
 _LEAVES = 3000
 
 
-def with_prepared(source: Loaded, path: Path) -> Loaded:
+def with_prepared(source: Source, path: Path) -> Source:
     """The first sample that calibration would make of it, in the example's shapes."""
-    sample = next(read_samples(path, source.example, Preprocessor(source.model)), None)
+    sample = next(read_samples(path, source.example, source.preprocessor), None)
     if not (isinstance(sample, Arrays) and sample.prepared):
         raise error(Code.BAD_INPUT, f"{path} is no tensor file, picture or text")
     return _with(source, sample.arrays)
 
 
-def with_natural_picture(source: Loaded) -> Loaded:
+def with_natural_picture(source: Source) -> Source:
     """The example's picture is made to reach extremes, beyond ranges that fit photographs."""
-    if source.is_from_files and "pixel_values" in source.example:
+    if source.is_from_files and "pixel_values" in source.example and source.preprocessor:
         with suppress(NpuccError):  # it has no image processor
-            return _with(
-                source, Preprocessor(source.model).image(dead_leaves(), "a made-up picture")
-            )
+            return _with(source, source.preprocessor.image(dead_leaves(), "a made-up picture"))
     return source
 
 
@@ -50,6 +46,6 @@ def dead_leaves(seed: int = 0) -> Image.Image:
     return canvas.filter(ImageFilter.GaussianBlur(1))
 
 
-def _with(source: Loaded, tensors: Mapping[str, Any]) -> Loaded:
-    kwargs = {name: tensors.get(name, own) for name, own in source.example.items()}
-    return replace(source, args=(), kwargs=kwargs)
+def _with(source: Source, tensors: Mapping[str, Any]) -> Source:
+    source.use_example((), {name: tensors.get(name, own) for name, own in source.example.items()})
+    return source

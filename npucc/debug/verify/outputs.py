@@ -17,7 +17,7 @@ from npucc.api import Artifact
 from npucc.core.report import Report
 from npucc.debug.verify.metrics import agreement
 from npucc.debug.verify.results import Agreement, OutputCheck
-from npucc.frontend.sources import Loaded
+from npucc.frontend.sources.base import Source
 from npucc.interp.pytree import named_tensors
 from npucc_ir.diagnostics import Code, Diagnostic, NpuccError, Place, describe, diagnostic, error
 
@@ -100,17 +100,17 @@ def eagerly(call: Callable[[], T]) -> T:
         raise error(Code.FORWARD_RAISED, f"the model raised {describe(failure)}") from failure
 
 
-def simulated(artifact: Artifact, source: Loaded) -> dict[str, Tensor]:
+def simulated(artifact: Artifact, source: Source) -> dict[str, Tensor]:
     args, kwargs = copy.deepcopy((source.args, source.kwargs))  # it may write to them
     return named_tensors(artifact(*args, **kwargs))
 
 
 def check_outputs(
-    artifact: Artifact, source: Loaded, tolerance: float | None = None
+    artifact: Artifact, source: Source, tolerance: float | None = None
 ) -> list[OutputCheck]:
     actual = simulated(artifact, source)
     args, kwargs = copy.deepcopy((source.args, source.kwargs))
-    expected = named_tensors(eagerly(lambda: source.model.eval()(*args, **kwargs)))
+    expected = named_tensors(eagerly(lambda: source.run(args, kwargs)))
     return OutputChecker.of(artifact.report, tolerance).checks(actual, expected)
 
 

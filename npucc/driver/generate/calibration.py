@@ -10,23 +10,25 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
+from npucc.artifact.signature import Program
 from npucc.driver.generate.vision_towers import VisionTowers
-from npucc.driver.stages import Stages
+from npucc.driver.job import Job
+from npucc.driver.task import EntryPoint
 from npucc.hf.chat import Chat
 from npucc.hf.decoder_inputs import Row, checked_inputs, completed, text_rows
 from npucc.hf.dummy_inputs import synthetic_picture
 from npucc.hf.image_batching import (
     ImageInputs,
     count_features,
+    digest_of,
     join_images,
-    joined_features,
     layout_of,
     packed,
 )
-from npucc.interp.pytree import rebuild
+from npucc.interp.const_eval import evaluate
 from npucc.quant.datasets import Prompt, RunningText, read_items
 from npucc.quant.samples import Arrays, float_outputs, hold_samples
-from npucc.quant.sweep import about_sample
+from npucc.quant.sweep import Sample, about_sample
 from npucc.runtime.decoder import joined, tokens_of
 from npucc_ir.diagnostics import Code, NpuccError, error
 
@@ -46,12 +48,13 @@ _BUILT_IN = [
 
 
 class CalibrationPrompts:
-    def __init__(self, stages: Stages, chat: Chat, towers: VisionTowers, length: int) -> None:
-        self._stages, self._chat, self._towers, self._length = stages, chat, towers, length
+    def __init__(self, job: Job, chat: Chat, towers: VisionTowers, length: int) -> None:
+        self._job, self._chat, self._towers, self._length = job, chat, towers, length
         self._sizes = itertools.cycle([v.sizes[0] for v in towers.variants if len(v.sizes) == 1])
         self._inputs: list[dict[str, Tensor]] = []
         self._pieces: list[ImageInputs] = []
-        config = stages.job.config
+        self._calibrated: dict[bytes, int] = {}  # each tower sample's number, by its digest
+        config = job.config
         items = read_items(config.calibration) if config.has_real_data else self._made_up()
         for number, item in enumerate(items):
             try:
@@ -62,7 +65,7 @@ class CalibrationPrompts:
         if not self._inputs:
             raise error(Code.BAD_CALIBRATION, "the calibration data holds no sample")
         if towers.variants and not self._pieces:
-            stages.warn_of_made_up_data(
+            job.warn_of_made_up_data(
                 "the calibration data holds no image, so the tower's ranges come from a made-up one"
             )
             self._add(towers.example)
@@ -92,7 +95,7 @@ class CalibrationPrompts:
                 Prompt("a made-up picture", _DESCRIBE, [synthetic_picture((512, 512), seed)])
                 for seed in (1, 2)
             )
-        if towers.variants and (self._stages.job.source.kwargs or chat.image_processor is None):
+        if towers.variants and (self._job.source.kwargs or chat.image_processor is None):
             yield towers.example
         for question, answer in _BUILT_IN:
             yield chat.inputs(question, [], self._count_features, answer=answer)
@@ -120,8 +123,8 @@ class CalibrationPrompts:
         else:
             yield {"input_ids": item[0] if isinstance(item, tuple) else item}
 
-    def tower_calls(self, entry: str) -> list[ImageInputs]:
-        """Each image of a fitting size is used. A size that the data lacks has the example's."""
+    def tower_samples(self, entry: str) -> list[Sample]:
+        """The data's images that fit a variant. A size that the data lacks has the example's."""
         layouts = next(
             variant.layouts for variant in self._towers.variants if variant.entry == entry
         )
@@ -132,10 +135,15 @@ class CalibrationPrompts:
         }
         calls = max(-(-len(pool) // layouts.count(layout)) for layout, pool in pools.items())
         cycles = {layout: itertools.cycle(pool) for layout, pool in pools.items()}
-        return [join_images([next(cycles[layout]) for layout in layouts]) for _ in range(calls)]
+        images = (join_images([next(cycles[layout]) for layout in layouts]) for _ in range(calls))
+        samples = hold_samples(
+            self._towers.entry_points[entry].program, {}, images, self._job.resources
+        )
+        self._calibrated |= {_digest(entry, sample): n for n, sample in enumerate(samples)}
+        return samples
 
-    def runs(self) -> Iterator[Row]:
-        """Prompts one after another, each with its own positions. The last run starts over."""
+    def runs(self, program: Program) -> list[Sample]:
+        """The decoder's samples: prompts one after another, each with its own positions."""
         rows: list[Row] = []
         tokens = 0
         for inputs in self._inputs:
@@ -145,23 +153,29 @@ class CalibrationPrompts:
                 rows += [completed(row, self._towers.example_row) for row in self._rows(inputs)]
                 tokens += int(inputs["attention_mask"].sum())
         stream = joined(rows)
-        for start in range(0, tokens, self._length):
-            yield tokens_of(stream, torch.arange(start, start + self._length) % tokens)
+        starts = range(0, tokens, self._length)  # the last run starts over
+        runs = (tokens_of(stream, torch.arange(n, n + self._length) % tokens) for n in starts)
+        return hold_samples(program, {}, runs, self._job.resources)
 
     def _rows(self, inputs: dict[str, Tensor]) -> list[Row]:
         if "pixel_values" not in inputs or self._towers.decoder_inputs is None:
             return text_rows(inputs["input_ids"], inputs["attention_mask"])
-        return self._towers.decoder_inputs(inputs, lambda call, _: self._float_features(call))
+        return self._towers.decoder_inputs(
+            inputs, lambda call, _: self._towers.features(call, self._float_outputs)
+        )
 
-    def _float_features(self, call: Mapping[str, Tensor]) -> Any:
-        results, resources = [], self._stages.resources
-        for variant, piece in packed(self._towers.split(call), self._towers.variants):
-            program = self._towers.programs[variant.entry]
-            (sample,) = hold_samples(program, {}, [piece], resources)
-            results.append(
-                rebuild(
-                    program.signature.result,
-                    [held.get() for held in float_outputs(program, sample, resources)],
-                )
-            )
-        return joined_features(results)
+    def _float_outputs(self, entry: EntryPoint, images: ImageInputs) -> list[Tensor]:
+        """A tower's outputs in float. It runs only if its calibration has not computed them."""
+        program, resources = entry.program, self._job.resources
+        (sample,) = hold_samples(program, {}, [images], resources)
+        number = self._calibrated.get(_digest(entry.name, sample))
+        if number is None or entry.quantization is None:
+            return [held.get() for held in float_outputs(program, sample, resources)]
+        known = entry.quantization.calibration.outputs
+        return [
+            known[v][number].get() if v in known else evaluate(v) for v in program.graph.outputs
+        ]
+
+
+def _digest(entry: str, sample: Sample) -> bytes:
+    return digest_of(entry, (held.get() for held in sample.inputs))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -14,6 +14,8 @@ from torch import Tensor
 from npucc.artifact.signature import Program, Signature
 from npucc.artifact.structure import Scalar, TensorRef
 from npucc.driver.generate.shape_template import ShapeTemplate, not_stepwise
+from npucc.driver.task import Tracer
+from npucc.frontend.sources.base import Call
 from npucc.hf.decoder_inputs import token_axis
 from npucc_ir import ops
 from npucc_ir.diagnostics import Code, NpuccError
@@ -26,15 +28,15 @@ _LONGEST_PROBE = 1024
 
 
 def decoder_template(
-    model: Any, example: Mapping[str, Tensor], context: int, program_of: Callable[..., Program]
+    model: Any, example: Mapping[str, Tensor], context: int, trace: Tracer
 ) -> ShapeTemplate:
-    """`example` holds the decoder's inputs for some tokens; `program_of` captures and folds."""
+    """Trace the decoder at two lengths. `example` holds its inputs for some tokens."""
     if getattr(model, "_is_stateful", False):
         raise not_stepwise("it has recurrent state")
 
     def graph_at(length: int) -> Graph:
         inputs = {name: _with_length(name, tensor, length) for name, tensor in example.items()}
-        return program_of((), inputs, partial(_logits, model)).graph
+        return trace(Call((), inputs, partial(_logits, model))).graph
 
     longest = max(min(context, _LONGEST_PROBE), 8)
     try:

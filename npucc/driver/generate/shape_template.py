@@ -17,10 +17,11 @@ from typing import Any
 import numpy as np
 
 from npucc.color.legality import guard_work_of
+from npucc.hf.errors import not_generative
 from npucc.interp.const_eval import identity
 from npucc_ir import ops
 from npucc_ir.builder import literal
-from npucc_ir.diagnostics import Code, NpuccError, Place, error
+from npucc_ir.diagnostics import NpuccError, Place
 from npucc_ir.graph import Graph, Node, Value
 from npucc_ir.types import TensorType
 
@@ -30,12 +31,8 @@ class _UnlikeError(Exception):
 
 
 def not_stepwise(problem: str, node: Node | None = None) -> NpuccError:
-    return error(
-        Code.NOT_GENERATIVE,
-        f"the decoder can't run a few tokens at a time over a key-value cache: {problem}",
-        places=[Place.of(node)] if node else [],
-        help="--task forward compiles the model for inputs of fixed shapes",
-    )
+    message = f"the decoder can't run a few tokens at a time over a key-value cache: {problem}"
+    return not_generative(message, [Place.of(node)] if node else [])
 
 
 class ShapeTemplate:
@@ -58,22 +55,19 @@ class ShapeTemplate:
             if isinstance(ours.op, ops.Attention)
         }
 
-    def at(self, length: int, constants_of: Graph | None = None) -> Graph:
-        """`constants_of` is another graph from here, whose weights have been changed since."""
+    def at(self, length: int) -> Graph:
+        """The graph for so many tokens."""
         (long, short), graph = self._graphs, Graph()
         way = Fraction(length - self._lengths[0], self._lengths[1] - self._lengths[0])
         values = {
             ours: graph.add_input(ours.name, _between(ours.type, theirs.type, way))
             for ours, theirs in zip(long.inputs, short.inputs, strict=True)
         }
-        donors = (constants_of or long).nodes
         for number, (ours, theirs) in enumerate(self._pairs):
             try:
-                for a, b, given in zip(
-                    ours.operands, theirs.operands, donors[number].operands, strict=True
-                ):
+                for a, b in zip(ours.operands, theirs.operands, strict=True):
                     if a not in values:
-                        values[a] = _token_numbers(ours, a, b, way) or _constant(a, b, given, way)
+                        values[a] = _token_numbers(ours, a, b, way) or _constant(a, b, way)
                 if isinstance(ours.op, ops.Attention):
                     ranges = ops.visible_ranges(0, length, self.windows[number])
                     op: ops.Op = dataclasses.replace(ours.op, ranges=ranges)
@@ -135,9 +129,9 @@ def _token_numbers(user: Node, a: Value, b: Value, way: Fraction) -> Value | Non
     return literal((np.arange(math.prod(shape)) // each).reshape(shape), a.dtype)
 
 
-def _constant(a: Value, b: Value, given: Value, way: Fraction) -> Value:
+def _constant(a: Value, b: Value, way: Fraction) -> Value:
     if identity(a) == identity(b):
-        return Value(given.type, data=given.data)
+        return Value(a.type, data=a.data)
     if a.literal is None or b.literal is None or a.rank != b.rank:
         raise _UnlikeError
     first = tuple(slice(None if x == y else 1) for x, y in zip(a.shape, b.shape, strict=True))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from npucc.artifact.generation import TowerVariant
-from npucc.artifact.signature import Program, name_arguments
-from npucc.driver.stages import Entry, Stages
-from npucc.frontend.capture import positional_names
+from npucc.driver.job import Job
+from npucc.driver.task import EntryPoint, Tracer
+from npucc.frontend.capture import result_shapes
+from npucc.frontend.sources.base import Call
 from npucc.hf.decoder_inputs import (
     DecoderInputs,
     Row,
@@ -22,6 +23,7 @@ from npucc.hf.decoder_inputs import (
     text_rows,
     tower_owner,
 )
+from npucc.hf.errors import not_generative
 from npucc.hf.image_batching import (
     ImageInputs,
     join_images,
@@ -45,22 +47,18 @@ class _CalledTower(Exception):
 class VisionTowers:
     """A model without a tower has no variants."""
 
-    def __init__(self, stages: Stages) -> None:
-        source, sizes = stages.job.source, stages.options.image_size
-        self._stages = stages
-        model: Any = source.model
-        self.model = model
+    def __init__(self, job: Job, trace: Tracer) -> None:
+        sizes, self.model, self._trace = job.options.image_size, job.source.model, trace
         self.config_json = json.dumps(
             _without_paths(json.loads(self.model.config.to_json_string(use_diff=False)))
         )
         self.variants: list[TowerVariant] = []
-        self.programs: dict[str, Program] = {}
+        self.entry_points: dict[str, EntryPoint] = {}
         self.made_up: dict[str, ImageInputs] = {}  # an image for each layout
         self.decoder_inputs: DecoderInputs | None = None
-        given = name_arguments(
-            positional_names(self.model.forward, len(source.args)), source.args, source.kwargs
-        )
-        given = {name: each for name, each in given.items() if isinstance(each, Tensor)}
+        given = {
+            name: each for name, each in job.source.example.items() if isinstance(each, Tensor)
+        }
         if not hasattr(tower_owner(self.model), "get_image_features"):
             if sizes:
                 raise error(
@@ -68,7 +66,9 @@ class VisionTowers:
                     "--image-size is for a model with a vision tower, and"
                     f" {type(self.model).__name__} has none",
                 )
-            self.example = checked_inputs(given or dummy_inputs_for(self.model, "").inputs())
+            self.example = checked_inputs(
+                given or dummy_inputs_for(self.model, "").inputs(result_shapes)
+            )
             self.example_row: Row = text_rows(
                 self.example["input_ids"], self.example["attention_mask"]
             )[0]
@@ -101,15 +101,9 @@ class VisionTowers:
             self.example, lambda call, _: self.blank_features(call)
         )[0]
 
-    @property
-    def graphs(self) -> list[Any]:
-        return [program.graph for program in self.programs.values()]
-
     def _made_up(self, size: tuple[int, int] | None) -> dict[str, Tensor]:
-        maker = dummy_inputs_for(
-            self.model, getattr(self.model, "name_or_path", ""), size, whole_pictures=True
-        )
-        return checked_inputs(maker.inputs())
+        maker = dummy_inputs_for(self.model, self.model.name_or_path, size, whole_pictures=True)
+        return checked_inputs(maker.inputs(result_shapes))
 
     def pieces_of(self, inputs: Mapping[str, Tensor]) -> list[ImageInputs]:
         """The images that the model hands its tower for these inputs."""
@@ -123,11 +117,7 @@ class VisionTowers:
             self.decoder_inputs(inputs, stop, passing=_CalledTower)
         except _CalledTower as called:
             return self.split(called.args[0])
-        raise error(
-            Code.NOT_GENERATIVE,
-            "the model doesn't call get_image_features on its pixel_values",
-            help="--task forward compiles it for inputs of fixed shapes",
-        )
+        raise not_generative("the model doesn't call get_image_features on its pixel_values")
 
     def split(self, call: Mapping[str, Tensor]) -> list[ImageInputs]:
         return split_images(
@@ -140,33 +130,31 @@ class VisionTowers:
             return
         sizes = [size_of(piece, self.model.config) for piece in pieces]
         name = "vision-" + "+".join(f"{width}x{height}" for width, height in sizes)
-        name += f"-{len(self.variants)}" * (name in self.programs)
-        self.programs[name] = self._stages.program(
-            (), join_images(pieces), partial(_features, self.model, self._others)
-        )
+        name += f"-{len(self.variants)}" * (name in self.entry_points)
+        call = Call((), join_images(pieces), partial(_features, self.model, self._others))
+        self.entry_points[name] = EntryPoint(name, self._trace(call))
         self.variants.append(TowerVariant(entry=name, layouts=layouts, sizes=sizes))
         self.made_up |= dict(zip(layouts, pieces, strict=True))
 
     def blank_features(self, call: Mapping[str, Tensor]) -> Any:
         """Zeros, in the shapes of the tower's result."""
-        programs = (
-            self.programs[variant.entry] for variant, _ in packed(self.split(call), self.variants)
-        )
-        return joined_features(
-            [
-                rebuild(
-                    p.signature.result,
-                    [torch.zeros(v.shape, dtype=TORCH_DTYPES[v.dtype]) for v in p.graph.outputs],
-                )
-                for p in programs
-            ]
-        )
 
-    def color(self, taken_bytes: Sequence[int]) -> dict[str, Entry]:
-        return {
-            name: self._stages.color(program, taken_bytes)
-            for name, program in self.programs.items()
-        }
+        def zeros(entry: EntryPoint, _: ImageInputs) -> list[Tensor]:
+            outputs = entry.program.graph.outputs
+            return [torch.zeros(v.shape, dtype=TORCH_DTYPES[v.dtype]) for v in outputs]
+
+        return self.features(call, zeros)
+
+    def features(
+        self, call: Mapping[str, Tensor], outputs: Callable[[EntryPoint, ImageInputs], list[Tensor]]
+    ) -> Any:
+        """The tower's result for a call, from the `outputs` of the variants that serve it."""
+        calls = [
+            (self.entry_points[v.entry], x) for v, x in packed(self.split(call), self.variants)
+        ]
+        return joined_features(
+            [rebuild(e.program.signature.result, outputs(e, x)) for e, x in calls]
+        )
 
 
 def _features(model: Any, others: Mapping[str, Any], /, **call: Tensor) -> Any:

@@ -1,4 +1,4 @@
-"""A captured graph that stands in for the model that it came from."""
+"""A captured graph with its example: what an `.nir` file holds."""
 
 from __future__ import annotations
 
@@ -7,15 +7,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from npucc.artifact.signature import Program, Signature, Write, name_arguments
+from npucc.artifact.signature import Program, Signature, Write
 from npucc.artifact.structure import Items, TensorRef
 from npucc.interp import pytree
-from npucc.interp.calls import finish_call, flat_inputs
 from npucc.interp.const_eval import evaluate, run_nodes
 from npucc.interp.torch_types import TORCH_DTYPES
-from npucc_ir.diagnostics import Code, Diagnostic, error
+from npucc_ir.diagnostics import Diagnostic
 from npucc_ir.extract import copied
 from npucc_ir.graph import Graph, Value, ancestors
 
@@ -37,31 +36,9 @@ class CapturedGraph:
         ]
         return {name: pytree.rebuild(each, tensors) for name, each in signature.arguments.items()}
 
-    def require_values(self) -> Sequence[Tensor]:
-        if self.inputs is None:
-            help = "color it with explain-coloring, or with compile --dry-run"
-            raise error(Code.NO_WEIGHTS, "the graph was saved without its weights", help=help)
-        return self.inputs
-
     def copy(self) -> CapturedGraph:
         """Folds change a graph in place."""
         return replace(self, program=replace(self.program, graph=copied(self.program.graph)[0]))
-
-
-class StoredGraph(nn.Module):
-    def __init__(self, parsed: CapturedGraph) -> None:
-        super().__init__()
-        self.parsed = parsed
-        self.train(False)
-
-    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Every call is as the first."""
-        self.parsed.require_values()
-        program = self.parsed.program
-        arguments = name_arguments(program.signature.positional, args, kwargs)
-        inputs = flat_inputs(program.signature, program.graph.inputs, arguments)
-        outputs = values_of(program, inputs, program.graph.outputs, with_guards=True)
-        return finish_call(program.signature, arguments, inputs, outputs)
 
 
 def values_of(

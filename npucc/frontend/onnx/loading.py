@@ -19,16 +19,18 @@ from npucc.frontend.onnx.operators import OPERATORS
 from npucc.frontend.onnx.operators.registry import SMALL, Refused
 from npucc.frontend.onnx.strip_qdq import drop_rounding
 from npucc.frontend.onnx.tensors import DTYPES, PACKED, to_torch
+from npucc.frontend.sources.base import Request, Source
+from npucc.frontend.sources.graph_file import GraphFileSource
 from npucc_ir.diagnostics import Code, NpuccError, Place, describe, error
 from npucc_ir.limits import MAX_NODES, require_within
 
-Loaders = dict[str, Callable[[], Tensor]]
+Loaders = dict[str, Callable[[], Tensor]]  # each maps an external weight afresh
 
 _SMALL_FLOATS = 16  # enough for a Resize's scales and region; a longer vector may be learned
 
 
-def open_onnx(path: Path, *, requantizes: bool) -> tuple[OnnxModel, Loaders]:
-    """The model, and what maps each external weight afresh."""
+def open_onnx(name: str, request: Request) -> Source:
+    path = Path(name)
     try:
         onnx_model = _parse(path)
         model = OnnxModel(onnx_model, path, _declared_inputs(onnx_model.graph, path))
@@ -36,8 +38,8 @@ def open_onnx(path: Path, *, requantizes: bool) -> tuple[OnnxModel, Loaders]:
         _fold_constant_nodes(onnx_model.graph)
         if places := list(_refusals(model)):
             raise missing_operators(path.name, places, HELP)
-        model.notes = drop_rounding(model) if requantizes else []
-        return model, _hold_constants(model)
+        notes = drop_rounding(model) if request.requantizes else []
+        loaders = _hold_constants(model)
     except NpuccError:
         raise
     except OSError as failure:
@@ -47,6 +49,7 @@ def open_onnx(path: Path, *, requantizes: bool) -> tuple[OnnxModel, Loaders]:
             failure = failure.__cause__
         message = f"{path} is not a valid ONNX model: {describe(failure, 200)}"
         raise error(Code.BAD_SOURCE, message, help="is the file whole?") from failure
+    return GraphFileSource.of(model, request, loaders=loaders, notes=notes)
 
 
 def _parse(path: Path) -> ir.Model:

@@ -24,6 +24,8 @@ from npucc.frontend.pt2.interpreter import (
     place_of,
     stored_name,
 )
+from npucc.frontend.sources.base import Request, Source
+from npucc.frontend.sources.graph_file import GraphFileSource
 from npucc_ir.diagnostics import Code, NpuccError, Place, describe, error
 from npucc_ir.limits import MAX_NODES, require_within
 
@@ -32,11 +34,11 @@ _PROGRAM, _EXAMPLE = "models/model.json", "data/sample_inputs/model.pt"
 _SAVE_AGAIN = "save it again with torch.export.save, in PyTorch 2.8 or later"
 
 
-def open_exported(path: Path, *, trust: bool) -> tuple[ExportedModel, dict[str, Any]]:
-    """The model, and its example inputs by name."""
+def open_pt2(name: str, request: Request) -> Source:
+    path = Path(name)
     try:
-        with closing(Archive(path, trust)) as archive:
-            return _open(archive)
+        with closing(Archive(path, request.trust)) as archive:
+            model, example = _open(archive)
     except NpuccError:
         raise
     except zipfile.BadZipFile:
@@ -45,6 +47,7 @@ def open_exported(path: Path, *, trust: bool) -> tuple[ExportedModel, dict[str, 
     except Exception as failure:  # any part of the JSON may be missing or of another type
         message = f"can't read the program in {path}: {describe(failure, 200)}"
         raise error(Code.BAD_SOURCE, message, help=_SAVE_AGAIN) from failure
+    return GraphFileSource.of(model, request, kwargs=example)
 
 
 def _open(archive: Archive) -> tuple[ExportedModel, dict[str, Any]]:

@@ -149,3 +149,9 @@ def decode_arguments(op: ops.Opaque, operands: Sequence[Any]) -> dict[str, Any]:
 @lru_cache(maxsize=4096)
 def _parsed(arguments: str) -> dict[str, Any]:
     return dict(json.loads(arguments))
+
+
+def custom_operators(graph: Graph) -> list[str]:
+    """The operators in a graph that a plugin must supply."""
+    calls = (node.op for node in graph.nodes if isinstance(node.op, ops.Opaque))
+    return sorted({op.target for op in calls if op.is_custom})

@@ -1,0 +1,59 @@
+"""What all stages of one compilation share."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import cached_property
+
+from npucc.core.report import SelectorMatch
+from npucc.frontend.sources.base import Source
+from npucc.options.config import Config
+from npucc.quant.calibration import RoundedWeights
+from npucc.quant.memory_budget import split_memory
+from npucc.quant.resources import Resources, open_resources
+from npucc.util.progress import Progress
+from npucc_ir.diagnostics import Code, Diagnostic, diagnostic, error
+from npucc_ir.graph import Graph
+from npucc_ir.text import print_graph
+from npucc_ir.verifier import verify
+from npucc_targets.schema import Target
+
+
+class Job:
+    def __init__(
+        self, source: Source, target: Target, config: Config, progress: Progress, cleanup: ExitStack
+    ) -> None:
+        self.source, self.target, self.config, self.progress = source, target, config, progress
+        self.options = config.options.decided(config.has_real_data, target.precisions)
+        self.costs = self.options.cost_model(target)
+        self.warnings: list[Diagnostic] = []
+        self.graphs: Sequence[Graph] = ()  # of the entry points that are placed on their own
+        self.matches: list[SelectorMatch] = []
+        self.rounded: RoundedWeights = {}
+        self._cleanup = cleanup
+        self._passes = itertools.count()
+
+    def after_pass(self, name: str, graph: Graph) -> None:
+        """Verify a graph that has just been made or changed, and dump it if that was asked for."""
+        verify(graph)
+        if (folder := self.config.dump_ir) is not None:
+            path = folder / f"{next(self._passes):02}-{name}.txt"
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                path.write_text(print_graph(graph), encoding="utf-8")
+            except OSError as failure:
+                raise error(Code.WRITE_FAILED, f"can't write {path}: {failure.strerror}") from None
+
+    @cached_property
+    def resources(self) -> Resources:
+        """The memory, scratch folder and threads for calibration."""
+        config = self.config
+        room, workers = split_memory(self.graphs, config.memory_limit, self.source.is_from_files)
+        near = config.output and config.output.parent
+        return self._cleanup.enter_context(open_resources(room, workers, config.device, near))
+
+    def warn_of_made_up_data(self, message: str) -> None:
+        help = "inputs that reach further will saturate; give real ones with --calibration"
+        self.warnings.append(diagnostic(Code.NO_CALIBRATION, message, help=help))

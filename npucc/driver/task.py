@@ -1,0 +1,69 @@
+"""A model is a set of entry points. A task says which, and how they depend on each other."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from npucc.artifact.signature import Program
+from npucc.color.coloring import Coloring
+from npucc.color.grounds import Grounds
+from npucc.color.recolor import coloring_inputs_of
+from npucc.core.report import QuantizationReport, Report
+from npucc.frontend.sources.base import Call
+from npucc.options.compile import Options
+from npucc.quant.integer_binding import Quantization
+from npucc.quant.overrides import QuantPlan
+from npucc.quant.sweep import Sample
+from npucc_ir.graph import Node
+from npucc_targets.schema import Target
+
+Tracer = Callable[[Call], Program]  # captures a call, and folds its graph
+
+
+@dataclass(eq=False)
+class EntryPoint:
+    """One graph of a model. A task fills the first fields in, and the stages the last."""
+
+    name: str
+    program: Program
+    samples: Callable[[], Sequence[Sample]] | None = None  # None if it is `quantized_like` another
+    is_stored: bool = True  # if not, it is only there to be calibrated
+    may_smooth: bool = True  # not if others share its weights, which smoothing changes
+    keeps_outputs: bool = False  # its float results on all samples are another's inputs
+    in_float: Mapping[Node, str] = field(default_factory=dict)  # for these reasons
+    # What each chip must keep free for others, and an entry point whose weights are there already.
+    taken_bytes: Sequence[int] | None = ()
+    placed_beside: EntryPoint | None = None
+    # Entry points from one template match node for node, so one can follow another.
+    template_nodes: Sequence[Node] = ()  # in its order, those since erased too
+    placed_like: EntryPoint | None = None
+    quantized_like: EntryPoint | None = None
+
+    options: Options = field(init=False)  # with only the selectors that match here
+    quant_plan: QuantPlan = field(init=False)
+    coloring: Coloring = field(init=False)
+    quantization: Quantization | None = None
+    took_effect: QuantizationReport | None = None
+
+    def twins(self, other: EntryPoint) -> dict[Node, Node]:
+        """Map each of its nodes to the one in the same place of `other`."""
+        pairs = zip(self.template_nodes, other.template_nodes, strict=True)
+        return {ours: theirs for ours, theirs in pairs if not ours.erased}
+
+    def grounds(self, target: Target) -> Grounds:
+        inputs = coloring_inputs_of(self.coloring, self.options)
+        return Grounds(self.program.graph, target, self.options, inputs)
+
+
+class Task:
+    """What a model is compiled for. An entry point comes after those that it is placed by."""
+
+    entry_points: list[EntryPoint]
+
+    def add_estimates(self, reports: Mapping[str, Report]) -> None:
+        """Add to the reports what only all entry points together tell."""
+
+    def parts(self) -> Mapping[str, bytes]:
+        """What the artifact holds beside its entry points, by the members' names."""
+        return {}

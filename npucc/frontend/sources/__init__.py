@@ -1,0 +1,1 @@
+"""The kinds of SOURCE. Each has a class, and a line in `registry`."""

@@ -1,0 +1,62 @@
+"""A file that holds a graph, such as `.onnx` or `.pt2`, as a SOURCE. It runs as a `FileModel`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from npucc.artifact.signature import name_arguments
+from npucc.frontend.capture import Capture, capture
+from npucc.frontend.file_model import FileModel, made_up
+from npucc.frontend.sources.base import Call, Request
+from npucc.frontend.sources.module import ModuleSource
+from npucc.interp.pytree import named_tensors
+from npucc_ir.diagnostics import Code, Diagnostic, error
+from npucc_ir.types import Shape
+
+
+@dataclass
+class GraphFileSource(ModuleSource):
+    notes: Sequence[Diagnostic] = ()  # on opening it
+    bound_to: str = "the example"  # what gave its dynamic dimensions their sizes
+
+    @staticmethod
+    def of(model: FileModel, request: Request, **fields: Any) -> GraphFileSource:
+        """If the file has no example and none is given, one is made up in the first shapes."""
+        source = GraphFileSource(model, is_from_files=True, **fields)
+        source.bound_to = "--shapes" if request.shapes else source.bound_to
+        if not (source.kwargs or request.has_inputs):
+            source.kwargs = _dummy_inputs(model, request.shapes[0] if request.shapes else {})
+        return source
+
+    def positional_names(self, count: int) -> list[str]:
+        return list(self.model.input_names)
+
+    def _trace(self, call: Call) -> Capture:
+        names = self.positional_names(0)
+        traced = capture(self.model, *call, positional=names, place=lambda: self.model.place)
+        tensors = named_tensors(name_arguments(names, call.args, call.kwargs))
+        traced.warnings += [*self.notes, *self.model.bound_dimensions(tensors, self.bound_to)]
+        return traced
+
+    def _dtypes(self) -> Iterable[torch.dtype]:
+        return (each.dtype for each in self.model.declared.values())
+
+    def complete_shapes(self, shapes: Mapping[str, Shape]) -> Mapping[str, Shape]:
+        return {n: s for n, s in self.model.complete_shapes(shapes).items() if s is not None}
+
+
+def _dummy_inputs(model: FileModel, shapes: Mapping[str, Shape]) -> dict[str, Any]:
+    completed = model.complete_shapes(shapes)
+    known = {name: shape for name, shape in completed.items() if shape is not None}
+    if unbound := [model.declared[name] for name in completed if name not in known]:
+        raise error(
+            Code.BAD_INPUT,
+            f"the model's inputs have dynamic dimensions: {', '.join(map(str, unbound))}",
+            help=f'give their sizes with --shapes "{unbound[0].name}=...", or give --inputs',
+        )
+    generator = torch.Generator().manual_seed(0)
+    return {name: made_up(model.declared[name], shape, generator) for name, shape in known.items()}

@@ -1,0 +1,49 @@
+"""A Transformers model as a SOURCE: by its id, from a folder, or a stock example."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from npucc.frontend.capture import result_shapes
+from npucc.frontend.sources.base import Call, Captured, Request, Source
+from npucc.frontend.sources.module import ModuleSource, from_factory
+from npucc.hf.checkpoint import stored_paths
+from npucc.hf.examples import build_example
+from npucc.hf.loading import can_generate, dummy_inputs_for, load
+from npucc.hf.preprocess import Preprocessor
+from npucc_ir.origin import Origin
+
+
+class HuggingFaceSource(ModuleSource):
+    def capture(self, call: Call) -> Captured:
+        program, warnings = super().capture(call)
+        spelled = stored_paths(self.model)
+        for node in program.graph.nodes:
+            if (site := node.origin.site).module in spelled:
+                node.origin = Origin(replace(site, stored_module=spelled[site.module]))
+        return program, warnings
+
+    @property
+    def preprocessor(self) -> Preprocessor:
+        return Preprocessor(self.model)
+
+    def require_generative(self) -> None:
+        if not can_generate(self.model):
+            super().require_generative()
+
+
+def open_pretrained(name: str, request: Request) -> Source:
+    """Unless a task or inputs are given, a model that can generate is compiled to."""
+    model, loaders, float_modules = load(name, request.weights, request.trust)
+    source = HuggingFaceSource(
+        model, is_from_files=True, float_modules=float_modules, loaders=loaders
+    )
+    if not request.has_inputs:
+        source.generates = request.task != "forward" and can_generate(model)
+        if not source.generates:
+            source.kwargs = dummy_inputs_for(model, name).inputs(result_shapes)
+    return source
+
+
+def open_example(name: str, request: Request) -> Source:
+    return from_factory(name, lambda: build_example(name.removeprefix("example:"), result_shapes))

@@ -1,0 +1,63 @@
+"""Tells which kind a SOURCE is by its name. It loads a kind's code only to open one."""
+
+from __future__ import annotations
+
+import pkgutil
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from npucc.artifact.vendor_formats import VENDOR_FORMATS, refuse_vendor_file
+from npucc.util.plugins import require_onnx
+from npucc_ir.diagnostics import Code, error
+
+if TYPE_CHECKING:
+    from npucc.frontend.sources.base import Request, Source
+
+
+class SourceKind(NamedTuple):
+    form: str  # as help shows it
+    pattern: str  # that a name matches in full
+    opener: str  # a function of the name and a `Request`, as module:name
+    needs_onnx: bool = False
+
+
+_HERE = "npucc.frontend"
+# A name is of the first kind that it matches. A form that starts with a dot is a file's suffix.
+KINDS = [
+    SourceKind("example:NAME", r"example:.*", f"{_HERE}.sources.huggingface:open_example"),
+    SourceKind("file.py:function", r".+\.py(:\w*)?", f"{_HERE}.sources.module:open_function"),
+    SourceKind(".onnx", r"(?i).*\.onnx", f"{_HERE}.onnx.loading:open_onnx", needs_onnx=True),
+    SourceKind(".pt2", r"(?i).*\.pt2", f"{_HERE}.pt2.loading:open_pt2"),
+    SourceKind(".nir", r"(?i).*\.nir", f"{_HERE}.nir.source:open_nir"),
+]
+_PRETRAINED = SourceKind(
+    "a Hugging Face id or folder",
+    r"\w[\w.-]*(/[\w.-]+)?",
+    f"{_HERE}.sources.huggingface:open_pretrained",
+)
+SUFFIXES = tuple(kind.form for kind in KINDS if kind.form.startswith("."))
+FORMS = ", ".join(kind.form for kind in (_PRETRAINED, *KINDS))
+
+
+def named_kind(name: str) -> SourceKind | None:
+    return next((kind for kind in KINDS if re.fullmatch(kind.pattern, name)), None)
+
+
+def opener_of(name: str) -> Callable[[str, Request], Source]:
+    path, kind = Path(name), named_kind(name)
+    if path.is_dir():
+        kind = _PRETRAINED
+    elif kind is None and path.is_file():
+        refuse_vendor_file(path)
+        raise error(Code.BAD_SOURCE, f"can't compile the file {name}", help=f"give one of: {FORMS}")
+    elif kind is None and not name.endswith((".pt", ".nxq", *VENDOR_FORMATS)):
+        kind = _PRETRAINED if re.fullmatch(_PRETRAINED.pattern, name) else None
+    if kind is None or (kind.form in SUFFIXES and not path.is_file()):
+        message = f"can't read {name}: No such file or folder"
+        raise error(Code.UNREADABLE_FILE, message, help=f"give one of: {FORMS}")
+    if kind.needs_onnx:
+        require_onnx(f"reading {path}")
+    opener: Callable[[str, Request], Source] = pkgutil.resolve_name(kind.opener)
+    return opener
