@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, Literal
@@ -37,6 +38,7 @@ class Code(StrEnum):
     TRAINING_MODE = "W102"
     FOLD_RAISED = "W103"
     ATTRIBUTE_CHANGED = "W104"
+    FOLDING_STOPPED = "W105"
     BOUND_DIMENSIONS = "N101"
     REQUANTIZED = "N102"
 
@@ -169,7 +171,19 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
 
 
-def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A question that names the choices nearest to `word`, or "" if none is near."""
-    nearest = difflib.get_close_matches(word, sorted(set(choices)), n=3)
-    return f"did you mean {' or '.join(nearest)}?" if nearest else ""
+def did_you_mean(word: str, choices: Iterable[str], or_list: str = "") -> str:
+    """Suggest the choices nearest to `word`. If none is near, list them all after `or_list`."""
+    choices = list(choices)
+    if nearest := difflib.get_close_matches(word, sorted(set(choices)), n=3):
+        return f"did you mean {' or '.join(nearest)}?"
+    return or_list and f"{or_list} are {', '.join(choices)}"
+
+
+@contextmanager
+def file_errors(verb: Literal["read", "write"], path: object) -> Iterator[None]:
+    """Turn an `OSError` into the diagnostic that a file can't be read, or written."""
+    try:
+        yield
+    except OSError as failure:
+        code = Code.UNREADABLE_FILE if verb == "read" else Code.WRITE_FAILED
+        raise error(code, f"can't {verb} {path}: {failure.strerror or failure}") from failure

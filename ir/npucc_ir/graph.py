@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from npucc_ir.ops import Op
 from npucc_ir.origin import Origin
@@ -13,6 +13,8 @@ from npucc_ir.types import DType, Shape, TensorType
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+T = TypeVar("T")
 
 
 class Value:
@@ -244,10 +246,10 @@ class Graph:
 
 
 def in_dependency_order(
-    roots: Iterable[Value], dependencies: Callable[[Value], Sequence[Value]]
-) -> Iterator[Value]:
+    roots: Iterable[T], dependencies: Callable[[T], Sequence[T]]
+) -> Iterator[T]:
     """`roots` and all they depend on, dependencies first. Iterative: graphs can be very deep."""
-    seen: set[Value] = set()
+    seen: set[T] = set()
     stack = [(value, False) for value in reversed(list(roots))]
     while stack:
         value, expanded = stack.pop()

@@ -1,12 +1,6 @@
 """The IR's text form, one statement a line. Printing and parsing round-trip.
 
-input %x : f32[2,8]
-const %const_0 : f32[4,8] = weight "fc.weight"
-const %const_1 : f32[] = literal [0.5]
-%linear_0 = linear(%x, %const_0) : f32[2,4] @ {"sites": [["linear", "fc", "model.py:9"]]}
-%softmax_0 = softmax(%linear_0) {"axis": 1} : f32[2,4]
-guard_0: guard(%x, %const_2)
-output %softmax_0
+docs/formats.md specifies it.
 """
 
 from __future__ import annotations

@@ -17,10 +17,14 @@ from typing import IO, Any, ClassVar, Self, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from npucc.artifact.vendor_formats import refuse_vendor_file
-from npucc_ir.diagnostics import Code, NpuccError, describe, error
+from npucc_ir.diagnostics import Code, NpuccError, describe, error, file_errors
 from npucc_ir.graph import Graph
 
 M = TypeVar("M", bound=BaseModel)
+
+# Whoever raises a format's number must go on reading the earlier ones, which tests/formats holds.
+FORMAT = 1  # of .nxq
+NIR_FORMAT = 1
 
 _ALIGNMENT = 64
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
@@ -93,11 +97,8 @@ class Archive:
     @classmethod
     def open(cls, path: Path) -> Self:
         refuse_vendor_file(path)
-        try:
-            with path.open("rb") as file:
-                return cls(file, str(path))
-        except OSError as failure:
-            raise error(Code.UNREADABLE_FILE, f"can't read {path}: {failure.strerror}") from None
+        with file_errors("read", path), path.open("rb") as file:
+            return cls(file, str(path))
 
     def damaged(self, problem: str) -> NpuccError:
         return error(Code.BAD_ARTIFACT, f"can't use {self.name}: {problem}", help=self.remedy)
@@ -146,7 +147,7 @@ class Archive:
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes `path`'s place once it is whole. Until then, what was there stays."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
+    with file_errors("write", path):
         try:
             with partial.open("w+b") as file:
                 yield file
@@ -155,5 +156,3 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
-    except OSError as failure:
-        raise error(Code.WRITE_FAILED, f"can't write {path}: {failure.strerror}") from failure

@@ -8,9 +8,8 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import IO
 
-from npucc.artifact.archive import Archive, ArchiveWriter
+from npucc.artifact.archive import FORMAT, Archive, ArchiveWriter
 from npucc.artifact.coloring_inputs import ColoringInputs
-from npucc.artifact.formats import FORMAT
 from npucc.artifact.generation import Generation
 from npucc.artifact.manifest import Encoding, Manifest, StoredSegment
 from npucc.artifact.settings import StoredOptions

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from pydantic import BaseModel, ConfigDict
 
-from npucc.artifact.formats import FORMAT
+from npucc.artifact.archive import FORMAT
 from npucc.artifact.settings import StoredOptions, StoredTarget
 from npucc.artifact.signature import Signature
 from npucc.core.devices import HOST_NAME

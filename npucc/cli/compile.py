@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +25,14 @@ from npucc.util.units import size
 
 @flags.with_options()
 def compile_command(
-    source: flags.Source, json: flags.Json = False, *, given: dict[str, Any]
+    context: typer.Context, source: flags.Source, json: flags.Json = False, *, given: dict[str, Any]
 ) -> None:
     """Compile a model into an .nxq artifact, which runs on npucc's simulator."""
 
     settings = Config.of(**given)
+    if context.obj and not settings.dump_ir:  # --debug
+        settings = Config.of(settings, dump_ir=tempfile.mkdtemp(prefix="npucc-ir-"))
+        print(f"the graph after each pass goes to {settings.dump_ir}", file=sys.stderr)
     output = settings.output or default_output(source, ".nxq")
     report = launch(Config.of(settings, output=output), source, progress=True).report
     show_diagnostics(report.diagnostics)

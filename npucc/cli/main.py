@@ -66,7 +66,7 @@ def _print_version(asked: bool) -> None:
 @app.callback()
 def _common(
     debug: Annotated[
-        bool, typer.Option("--debug", help="Show tracebacks; it may stand anywhere.")
+        bool, typer.Option("--debug", help="Show tracebacks, and dump the IR after each pass.")
     ] = False,
     _: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
@@ -86,7 +86,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not fail for the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app([each for each in arguments if each != "--debug"], prog_name="npucc")
+        app(
+            [each for each in arguments if each != "--debug"],
+            prog_name="npucc",
+            obj="--debug" in arguments,
+        )
     except Exception as failure:
         if "--debug" in arguments:
             raise

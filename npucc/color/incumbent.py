@@ -34,14 +34,14 @@ class Incumbent:
     def raise_bound(self, bound_ns: int) -> None:
         self.bound_ns = max(self.bound_ns, bound_ns)
 
-    def speedup(self, place: Placer) -> bool:
+    def offer(self, place: Placer) -> bool:
         """Whether `place` gave a better plan."""
         found = fitted(self.problem, place, self.best.cost_ns if self.best else None)
         self.best = found or self.best
         return found is not None
 
     def offer_coloring(self, devices: Sequence[int]) -> bool:
-        return self.speedup(lambda reserves: None if any(reserves) else devices)
+        return self.offer(lambda reserves: None if any(reserves) else devices)
 
     def offer_wish(self, on_npu: Mask) -> bool:
-        return self.speedup(partial(first_fit, self.problem, on_npu))
+        return self.offer(partial(first_fit, self.problem, on_npu))

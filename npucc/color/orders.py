@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
 import networkx as nx
 
 from npucc.color.problem import Problem
+from npucc_ir.graph import in_dependency_order
 
 _SHUFFLED_DEPTH = 8  # branches that differ by less may change places
 
@@ -52,14 +53,8 @@ def _orders(predecessors: Sequence[Sequence[int]], shuffles: int) -> Iterator[Se
 
 def _depth_first(predecessors: Sequence[Sequence[int]], urgency: Sequence[float]) -> list[int]:
     """Each task after its operands, the most urgent first, so that a branch stays in one piece."""
-    order, seen = [], set()
-    stack = [(task, False) for task in sorted(range(len(urgency)), key=urgency.__getitem__)]
-    while stack:
-        task, is_ready = stack.pop()
-        if is_ready:
-            order.append(task)
-        elif task not in seen:
-            seen.add(task)
-            operands = sorted(predecessors[task], key=urgency.__getitem__)
-            stack += [(task, True), *((operand, False) for operand in operands)]
-    return order
+
+    def ranked(tasks: Iterable[int]) -> list[int]:
+        return sorted(tasks, key=urgency.__getitem__)[::-1]
+
+    return list(in_dependency_order(ranked(range(len(urgency))), lambda t: ranked(predecessors[t])))

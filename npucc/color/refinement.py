@@ -58,7 +58,7 @@ def improve_by_exchange(incumbent: Incumbent, work: float) -> None:
     for _ in range(0 if problem.is_roomy else _EXCHANGES):
         if incumbent.is_settled or (plan := incumbent.plan()) is None:
             return
-        if not incumbent.speedup(partial(exchanged, problem, plan, work / _EXCHANGES)):
+        if not incumbent.offer(partial(exchanged, problem, plan, work / _EXCHANGES)):
             return
 
 
@@ -79,7 +79,7 @@ def improve_by_windows(incumbent: Incumbent, work: float) -> None:
         return answer.devices
 
     while work > 0 and not incumbent.is_settled and (plan := incumbent.plan()):
-        incumbent.speedup(partial(resolve, plan, _window(plan, generator)))
+        incumbent.offer(partial(resolve, plan, _window(plan, generator)))
 
 
 def _window(best: Schedule, generator: random.Random) -> list[int]:

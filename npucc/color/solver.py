@@ -132,7 +132,7 @@ def _price_limits(incumbent: Incumbent, relaxation: Relaxation, free: Probe, leg
     for number, order in enumerate(topological_orders(problem, min(shuffles, _MAX_SHUFFLES))):
         for wish in wishes if number < 2 else [free.on_npu]:
             if not incumbent.is_settled:
-                incumbent.speedup(Stretches(problem, order, wish).split)
+                incumbent.offer(Stretches(problem, order, wish).split)
 
 
 def _brackets(problem: Problem, relaxation: Relaxation, free: Probe) -> Iterator[Bracket]:

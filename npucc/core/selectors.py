@@ -43,6 +43,7 @@ def names_of(node: Node, selector: str) -> Names:
 
 
 def select(nodes: Sequence[Node], selector: str, or_captured: bool = False) -> list[Node]:
+    """The nodes that a selector matches; if none and `or_captured`, those with such an FX name."""
     if (
         or_captured
         and not matches_any(nodes, selector)

@@ -14,7 +14,7 @@ from npucc.quant.calibration import RoundedWeights
 from npucc.quant.memory_budget import split_memory
 from npucc.quant.resources import Resources, open_resources
 from npucc.util.progress import Progress
-from npucc_ir.diagnostics import Code, Diagnostic, diagnostic, error
+from npucc_ir.diagnostics import Code, Diagnostic, diagnostic, file_errors
 from npucc_ir.graph import Graph
 from npucc_ir.text import print_graph
 from npucc_ir.verifier import verify
@@ -40,11 +40,9 @@ class Job:
         verify(graph)
         if (folder := self.config.dump_ir) is not None:
             path = folder / f"{next(self._passes):02}-{name}.txt"
-            try:
+            with file_errors("write", path):
                 folder.mkdir(parents=True, exist_ok=True)
                 path.write_text(print_graph(graph), encoding="utf-8")
-            except OSError as failure:
-                raise error(Code.WRITE_FAILED, f"can't write {path}: {failure.strerror}") from None
 
     @cached_property
     def resources(self) -> Resources:

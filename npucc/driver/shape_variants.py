@@ -35,7 +35,7 @@ class ShapeVariants:
         """A shape without a name is the first input's."""
         name = name or next(iter(self._own), "")
         if name not in self._own:
-            help = did_you_mean(name, self._own) or f"its inputs are {', '.join(self._own)}"
+            help = did_you_mean(name, self._own, "its inputs")
             raise error(
                 Code.BAD_OPTION,
                 f"--shapes names {name}, and the model has no such input",

@@ -16,7 +16,7 @@ from npucc.export.operators import EXPORTERS
 from npucc.export.segment import SegmentWriter, boundary, caches, updated
 from npucc.export.writer import OPSET, Writer
 from npucc.interp.stored import StoredConstants, StoredTensors
-from npucc_ir.diagnostics import Code, Place, count, error
+from npucc_ir.diagnostics import Code, Place, count, error, file_errors
 from npucc_ir.graph import Node, Value
 
 MANIFEST = "manifest.json"
@@ -80,11 +80,9 @@ def export_onnx(file: ArtifactFile, folder: Path, *, linear_as_matmul: bool = Fa
     if places := [Place.of(node) for node in on_npu if type(node.op) not in EXPORTERS]:
         message = f"{count(len(places), 'operator')} on the NPU can't be written in ONNX"
         raise error(Code.NOT_EXPORTABLE, message, places=places, help="pin them to the host")
-    try:
+    with file_errors("write", folder):
         folder.mkdir(parents=True, exist_ok=True)
         (folder / MANIFEST).unlink(missing_ok=True)
-    except OSError as failure:
-        raise error(Code.WRITE_FAILED, f"can't write {folder}: {failure.strerror}") from None
     tensors, entries, written = StoredTensors(file), [], 0
     for name, view in views.items():
         steps = []

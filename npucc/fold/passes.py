@@ -59,7 +59,7 @@ def fold_names() -> list[str]:
 def check_fold_names(names: Collection[str]) -> None:
     for name in names:
         if name not in fold_names():
-            help = did_you_mean(name, fold_names()) or f"the folds are {', '.join(fold_names())}"
+            help = did_you_mean(name, fold_names(), "the folds")
             raise error(Code.BAD_OPTION, f"there is no fold {name}", help=help)
 
 
@@ -70,12 +70,14 @@ def fold(
     disabled: Collection[str] = (),
     after_pass: Callable[[str, Graph], None] = lambda name, graph: None,
 ) -> None:
-    steps = [step for name, step in _WHOLE_GRAPH.items() if name not in disabled]
+    steps = {name: step for name, step in _WHOLE_GRAPH.items() if name not in disabled}
     for name, own_rules in PASSES.items():
         rules = [each for each in (*CLEAN_UP, *own_rules) if each.name not in disabled]
         for _ in range(_MAX_ROUNDS):
             apply_rules(graph, rules, context)
-            if not any([step(graph) for step in steps]):  # noqa: C419 (every step must run)
+            if not (fired := [each for each, step in steps.items() if step(graph)]):
                 break
+        else:
+            context.stopped(fired)
         graph.assign_names()
         after_pass(name, graph)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -19,6 +19,7 @@ Replacement = Value | Sequence[Value] | None
 
 # Rules that undo each other would never stop. No real graph comes near this many rewrites a node.
 _FUEL_PER_NODE = 50
+_NAMED_FIRINGS = 8
 
 
 class Declined(Exception):
@@ -30,10 +31,18 @@ class FoldContext:
     target: Target
     drop_float_round_trips: bool = False
     failures: dict[tuple[str, Node], str] = field(default_factory=dict)
+    stops: list[Diagnostic] = field(default_factory=list)
     memo: dict[Hashable, Any] = field(default_factory=dict)
 
+    def stopped(self, last_rules: Iterable[str]) -> None:
+        """Record that folding reached a limit while these rules were still firing."""
+        names = sorted(set(last_rules))
+        message = f"folding stopped at its limit, with {' and '.join(names)} still firing"
+        help = f"the result is still right, but may be slower; try --disable-fold {names[0]}"
+        self.stops.append(diagnostic(Code.FOLDING_STOPPED, message, help=help))
+
     def warnings(self) -> list[Diagnostic]:
-        return [
+        return self.stops + [
             diagnostic(
                 Code.FOLD_RAISED,
                 f"the fold {rule} raised {failure} at {node.name}, and was skipped there",
@@ -84,6 +93,7 @@ def apply_rules(graph: Graph, rules: Sequence[Rule], context: FoldContext) -> bo
     work = deque(graph.nodes)
     waiting = set(work)
     fuel = full_tank = _FUEL_PER_NODE * (len(work) + 10)
+    latest: deque[str] = deque(maxlen=_NAMED_FIRINGS)
     while work and fuel:
         node = work.popleft()
         waiting.discard(node)
@@ -97,8 +107,11 @@ def apply_rules(graph: Graph, rules: Sequence[Rule], context: FoldContext) -> bo
                 work.extendleft(reversed(created))  # next, so that the order stays topological
                 work.extend(user for user in affected if user not in waiting)
                 waiting.update(created, affected)
+                latest.append(each.name)
                 fuel -= 1
                 break
+    if not fuel:
+        context.stopped(latest)
     return fuel != full_tank
 
 

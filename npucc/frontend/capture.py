@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import inspect
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, fx, nn
-from torch._C import DispatchKey, DispatchKeySet
-from torch.jit._fuser import optimized_execution
 
 from npucc.artifact.signature import Signature, Write, name_arguments
 from npucc.artifact.structure import Unstorable, walk
@@ -25,6 +22,7 @@ from npucc.frontend.shape_inference import Layout
 from npucc.frontend.trace import Leaf, Role, Trace, layout_of
 from npucc.frontend.value_guards import ValueReads
 from npucc.interp import pytree
+from npucc.interp.torch_private import capturing
 from npucc_ir.diagnostics import Code, Diagnostic, NpuccError, describe, diagnostic, error, location
 from npucc_ir.gc_control import gc_paused
 from npucc_ir.types import Shape
@@ -60,7 +58,7 @@ def capture(
     recorder = Recorder(trace, tensors.adopt)
     warnings = _training_warning(model)
 
-    with _capturing(trace), tensors.proxied():
+    with capturing(), closing(trace), tensors.proxied():
         call = _Call(arguments, trace)
         own_args = [call.arguments[name] for name in positional[: len(args)]]
         own_kwargs = {name: call.arguments[name] for name in kwargs}
@@ -153,27 +151,6 @@ class _Call:
             if other_name != name and shares_memory(example, other):
                 message = f"forward writes to input {name}, which shares memory with {other_name}"
                 raise error(Code.NOT_CAPTURABLE, message, help="pass a clone")
-
-
-@contextmanager
-def _capturing(trace: Trace) -> Iterator[None]:
-    # Libraries skip their data-dependent shortcuts, such as dropping an all-ones mask, while
-    # `torch.compiler.is_compiling()`. There is no public way to set it.
-    was_compiling, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
-    try:
-        # In inference mode `linear`, SDPA and `gru` arrive whole. Autograd's view tracking must be
-        # off as well, or it would tie stand-ins to the caller's tensors.
-        with (
-            torch.inference_mode(),
-            torch._C._ExcludeDispatchKeyGuard(DispatchKeySet(DispatchKey.ADInplaceOrView)),
-            torch.random.fork_rng(devices=[]),
-            torch.compiler.set_stance("force_eager"),  # for compiled parts, and `torch.cond`
-            optimized_execution(False),  # a fused script would go round the dispatcher
-        ):
-            yield
-    finally:
-        torch.compiler._is_compiling_flag = was_compiling
-        trace.is_finished = True
 
 
 def positional_names(forward: Callable[..., Any], given: int) -> list[str]:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from npucc.artifact.signature import name_arguments
+from npucc.interp.torch_private import tables
 from npucc_ir.diagnostics import Code, Diagnostic, NpuccError, Place, count, diagnostic, error
 from npucc_ir.limits import require_sane_shape
 from npucc_ir.types import Shape
@@ -53,16 +54,18 @@ class FileModel(nn.Module):
         self.place = ("", "")
         self.train(False)
 
-    def hold(self, name: str, tensor: Tensor, *, is_learned: bool) -> None:
+    def hold(self, name: str, tensor: Tensor, *, is_learned: bool, is_saved: bool = True) -> None:
         """A file's names needn't be identifiers, so they go straight into the module's tables."""
+        parameters, buffers, unsaved = tables(self)
         if is_learned:
-            self._parameters[name] = nn.Parameter(tensor, requires_grad=False)
+            parameters[name] = nn.Parameter(tensor, requires_grad=False)
         else:
-            self._buffers[name] = tensor
+            buffers[name] = tensor
+            unsaved.update([] if is_saved else [name])
 
     def held(self, name: str) -> Tensor:
-        tensor = self._parameters[name] if name in self._parameters else self._buffers[name]
-        assert tensor is not None
+        parameters, buffers, _ = tables(self)
+        tensor: Tensor = parameters[name] if name in parameters else buffers[name]
         return tensor
 
     def named_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

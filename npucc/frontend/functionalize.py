@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
 
 from npucc.frontend.shape_inference import Layout
 from npucc.frontend.trace import Trace, bind_arguments, elements_of, layout_of
+from npucc.interp.torch_private import OpOverload, opname
 
 aten = torch.ops.aten
 
@@ -77,7 +77,7 @@ class Slot:
 
     def _overlaps_itself(self) -> bool:
         return bool(
-            self._view_of and self._view_of[1].operator._opname in ("expand", "unfold", "take")
+            self._view_of and opname(self._view_of[1].operator) in ("expand", "unfold", "take")
         )
 
     def strided_view(self, layout: Layout) -> Slot:
@@ -95,7 +95,7 @@ class Slot:
 
 def _written_back(trace: Trace, view: View, parent: fx.Node, value: fx.Node) -> Any:
     """`parent`, with `value` in the part that `view` sees."""
-    name, layout = view.operator._opname, layout_of(parent)
+    name, layout = opname(view.operator), layout_of(parent)
     arguments = bind_arguments(view.operator, (parent, *view.args), view.kwargs)
     if name in _RESHAPES:
         return trace.call(aten.reshape.default, value, layout.shape)

@@ -7,8 +7,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 from npucc.artifact.signature import Program
@@ -16,7 +14,15 @@ from npucc.frontend.capture import Capture
 from npucc.frontend.lower import Lowerer, Unsupported, lower
 from npucc.frontend.shape_inference import Layout, map_nested
 from npucc.frontend.trace import Leaf, Role, bind_arguments, elements_of, guard, layout_of
-from npucc.interp.kernels.host import encode_arguments, operator_name, require_allowed
+from npucc.interp.kernels.host import encode_arguments, require_allowed
+from npucc.interp.torch_private import (
+    COMPOSITE,
+    OpOverload,
+    has_kernel,
+    operator_name,
+    schema,
+    tree_leaves,
+)
 from npucc.interp.torch_types import ir_dtype, to_literal
 from npucc_ir import ops
 from npucc_ir.gc_control import gc_paused
@@ -68,7 +74,7 @@ def _import_call(graph: Graph, node: fx.Node, args: Any, kwargs: Any) -> Any:
     if node.target is guard:
         return b.node(ops.Guard(), *args)
     assert isinstance(node.target, OpOverload)
-    if not types and node.target._schema.returns:
+    if not types and schema(node.target).returns:
         return None  # a question about shapes, which capture has answered
     arguments = bind_arguments(node.target, args, kwargs)
     try:
@@ -117,10 +123,7 @@ def _count_macs(node: fx.Node, operator: OpOverload) -> int:
     if operator is torch.ops.aten.linalg_solve_triangular.default:  # the counter lacks it
         return elements_of(node) * layout_of(node.all_input_nodes[0]).shape[-1] // 2
     counter = FlopCounterMode(display=False)
-    is_composite = operator.has_kernel_for_dispatch_key(
-        torch._C.DispatchKey.CompositeImplicitAutograd
-    )
-    if not is_composite and operator.overloadpacket not in counter.flop_registry:
+    if not has_kernel(operator, COMPOSITE) and operator.overloadpacket not in counter.flop_registry:
         return 0
     args, kwargs = map_nested(
         (node.args, node.kwargs), fx.Node, lambda n: layout_of(n).meta_tensor()

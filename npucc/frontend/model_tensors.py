@@ -18,6 +18,7 @@ from npucc.frontend.proxy_tensor import ProxyTensor
 from npucc.frontend.shape_inference import Layout
 from npucc.frontend.trace import Leaf, Role, Trace, layout_of
 from npucc.hf.meta_init import recomputed_buffers
+from npucc.interp.torch_private import mark_parameter, tables
 from npucc_ir.diagnostics import Code, Diagnostic, diagnostic, error
 
 _CONTAINERS = (dict, list, set, deque)
@@ -97,18 +98,18 @@ class ModelTensors:
         attributes["training"] = False
         if "_hf_hook" in attributes and "_old_forward" in attributes:
             attributes["forward"] = attributes["_old_forward"]  # Accelerate's hook moves weights
-        tables: list[dict[str, Any]] = [module._parameters, module._buffers, attributes]
-        for table in tables:
+        parameters, buffers, unsaved = tables(module)
+        for table in (parameters, buffers, attributes):
             for name, tensor in list(table.items()):
                 if not isinstance(tensor, Tensor):
                     continue
-                is_parameter = table is module._parameters
+                is_parameter = table is parameters
                 role = Role.WEIGHT if is_parameter else None
-                if name in module._non_persistent_buffers_set:
+                if name in unsaved:
                     role = Role.STRUCTURE
                 load = self._offloaded(prefix + name) if tensor.is_meta else None
                 table[name] = self.adopt(tensor, prefix + name, role=role, load=load)
-                table[name]._is_param = is_parameter
+                mark_parameter(table[name], is_parameter)
                 self._placed.append((table, name, self._held[id(tensor)]))
 
     def _offloaded(self, name: str) -> Callable[[], Tensor] | None:

@@ -11,6 +11,7 @@ import torch
 from npucc.frontend.functionalize import Slot
 from npucc.frontend.shape_inference import map_nested
 from npucc.frontend.tolist_guards import SearchedList, only_searches_the_list
+from npucc.interp.torch_private import NO_TORCH_FUNCTION, DisableTorchFunction, tensor_without_data
 
 
 @dataclass(frozen=True)
@@ -31,15 +32,11 @@ class _Address:
 class ProxyTensor(torch.Tensor):
     slot: Slot
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_TORCH_FUNCTION
 
     @staticmethod
     def __new__(cls: type[ProxyTensor], slot: Slot) -> ProxyTensor:
-        dtype, shape, strides, offset = slot.layout
-        proxy = torch.Tensor._make_wrapper_subclass(
-            cls, shape, strides, offset, dtype=dtype, device=torch.device("cpu")
-        )
-        torch._C._set_throw_on_mutable_data_ptr(proxy)  # C++ would follow a null pointer
+        proxy: ProxyTensor = tensor_without_data(cls, *slot.layout)
         proxy.slot = slot
         return proxy
 
@@ -48,7 +45,7 @@ class ProxyTensor(torch.Tensor):
 
     def become(self, slot: Slot) -> None:
         """Take another shape and value in place, as `t_()` and `.data = ...` do."""
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             self.data = ProxyTensor(slot)
         self.slot = slot
 

@@ -8,10 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._C import DispatchKey
-from torch._ops import HigherOrderOperator, OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 from npucc.frontend import mask_indexing
 from npucc.frontend.functionalize import Slot, View
@@ -20,6 +16,19 @@ from npucc.frontend.proxy_tensor import ProxyTensor
 from npucc.frontend.shape_inference import Layout, map_nested
 from npucc.frontend.trace import Trace, bind_arguments, layout_of
 from npucc.interp.kernels.host import written_arguments
+from npucc.interp.torch_private import (
+    COMPOSITE,
+    DisableTorchFunction,
+    HigherOrderOperator,
+    OpOverload,
+    TorchDispatchMode,
+    decomposed,
+    has_kernel,
+    opname,
+    schema,
+    tree_leaves,
+    tree_map,
+)
 
 aten = torch.ops.aten
 
@@ -77,7 +86,7 @@ class Recorder(TorchDispatchMode):
         return self.trace.read(self.node(tensor))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             return self._dispatch(func, args, kwargs or {})
 
     def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -87,17 +96,17 @@ class Recorder(TorchDispatchMode):
             return func(*args, **kwargs)
         if func in self._special:
             return self._special[func](*args, **kwargs)
-        if func._opname in _UPDATES_STATISTICS:
+        if opname(func) in _UPDATES_STATISTICS:
             given = bind_arguments(func, args, kwargs)
-            if given[_UPDATES_STATISTICS[func._opname]] and given["running_mean"] is not None:
+            if given[_UPDATES_STATISTICS[opname(func)]] and given["running_mean"] is not None:
                 raise self.refusal("a norm updates its statistics", "run it in evaluation mode")
         if (
-            _is_composite(func)
+            has_kernel(func, COMPOSITE)
             and not is_taken_whole(func)
             and self._can_decompose(func, args, kwargs)
         ):
             with self:
-                return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+                return decomposed(func, *args, **kwargs)
         if torch.Tag.inplace_view in func.tags:
             return self._restride(func, args, kwargs)
         if written_arguments(func):
@@ -111,7 +120,7 @@ class Recorder(TorchDispatchMode):
         return self.trace.infer(func, *layouts)
 
     def _can_decompose(self, func: OpOverload, args: Any, kwargs: Any) -> bool:
-        if func._opname in _READ_THROUGH_DISPATCHER or func.namespace != "aten" or func.is_view:
+        if opname(func) in _READ_THROUGH_DISPATCHER or func.namespace != "aten" or func.is_view:
             return True
         try:
             self._infer(func, args, kwargs)
@@ -168,7 +177,7 @@ class Recorder(TorchDispatchMode):
 
     def _restride(self, func: OpOverload, args: Any, kwargs: Any) -> Tensor:
         variant = _functional_variant(func)
-        if func._opname.startswith("resize") and args[0].numel() == 0:
+        if opname(func).startswith("resize") and args[0].numel() == 0:
             shape = self._infer(func, args, kwargs).shape
             view = self.compute(aten.new_zeros.default, (args[0], shape), {})
         elif variant is not None and variant.is_view:
@@ -189,12 +198,12 @@ class Recorder(TorchDispatchMode):
             returned, *values = self._record(func, args, kwargs)
             self._require_tensors(func, returned)
         else:
-            outs = {argument.name for argument in func._schema.arguments if argument.is_out}
+            outs = {argument.name for argument in schema(func).arguments if argument.is_out}
             result = self._dispatch(variant, args, {k: kwargs[k] for k in kwargs if k not in outs})
             returned, values = None, [self.node(each) for each in tree_leaves(result)]
         for target, value in zip(targets, values, strict=True):
-            self.write(self.proxy(target), value, may_resize=func._schema.arguments[-1].is_out)
-        if any(each.alias_info for each in func._schema.returns):
+            self.write(self.proxy(target), value, may_resize=schema(func).arguments[-1].is_out)
+        if any(each.alias_info for each in schema(func).returns):
             return targets[0] if len(targets) == 1 else tuple(targets)
         return self.wrap(returned)
 
@@ -275,20 +284,13 @@ class Recorder(TorchDispatchMode):
 
 
 @cache
-def _is_composite(func: OpOverload) -> bool:
-    return torch._C._dispatch_has_kernel_for_dispatch_key(
-        func.name(), DispatchKey.CompositeImplicitAutograd
-    )
-
-
-@cache
 def _functional_variant(func: OpOverload) -> OpOverload | None:
     """`add` for `add_` and for `add.out`: the overload that takes the same arguments."""
 
     def parameters(overload: OpOverload) -> list[tuple[str, str]]:
-        return [(a.name, str(a.type)) for a in overload._schema.arguments if not a.is_out]
+        return [(a.name, str(a.type)) for a in schema(overload).arguments if not a.is_out]
 
-    packet = getattr(aten, func._opname.removesuffix("_"), None)
+    packet = getattr(aten, opname(func).removesuffix("_"), None)
     if func.namespace != "aten" or packet is None:
         return None
     overloads = (getattr(packet, name) for name in packet.overloads())

@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
-from torch._ops import OpOverload
 
+from npucc.interp.torch_private import OpOverload, schema
 from npucc_ir.types import Shape
 
 _META = torch.device("meta")
@@ -75,7 +75,7 @@ class LayoutInference:
         if key not in self._known:
             args, kwargs = map_nested((args, kwargs), Layout, Layout.meta_tensor)
             args, kwargs = map_nested((args, kwargs), torch.device, lambda _: _META)
-            if any(a.name == "device" and a.kwarg_only for a in operator._schema.arguments):
+            if any(a.name == "device" and a.kwarg_only for a in schema(operator).arguments):
                 kwargs["device"] = _META
             results = (_recurrent if operator in _RECURRENT else _plain)(operator, args, kwargs)
             self._known[key] = map_nested(results, torch.Tensor, Layout.of)

@@ -12,12 +12,13 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
 
 from npucc.frontend.callsite import CallSites
 from npucc.frontend.shape_inference import Layout, LayoutInference, map_nested
 from npucc.interp.kernels.host import call_functionally, written_arguments
+from npucc.interp.torch_private import OpOverload, schema
 from npucc_ir.diagnostics import Code, Diagnostic, NpuccError, describe, diagnostic, error, location
+from npucc_ir.graph import in_dependency_order
 
 aten = torch.ops.aten
 
@@ -43,7 +44,7 @@ def guard(actual: torch.Tensor, expected: torch.Tensor) -> None:
 
 
 def bind_arguments(operator: OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:
-    names = (argument.name for argument in operator._schema.arguments)
+    names = (argument.name for argument in schema(operator).arguments)
     return dict(zip(names, args, strict=False)) | dict(kwargs)
 
 
@@ -64,6 +65,9 @@ class Trace:
         self.failure: NpuccError | None = None
         self._values: dict[fx.Node, Any] = {}
         self._guarded: set[fx.Node] = set()
+
+    def close(self) -> None:
+        self.is_finished = True
 
     def leaf(self, source: Leaf, layout: Layout) -> fx.Node:
         is_input = source.role is Role.INPUT
@@ -168,7 +172,10 @@ class Trace:
 
     def value(self, node: fx.Node) -> Any:
         """What `node` is for the example inputs. Only what it depends on is computed."""
-        for each in self._unevaluated(node):
+        known = self._values
+        for each in in_dependency_order([node], lambda n: () if n in known else n.all_input_nodes):
+            if each in known:
+                continue
             if each.op == "call_function":
                 args, kwargs = map_nested((each.args, each.kwargs), fx.Node, self._values.get)
                 with self._depending_on_values():
@@ -181,15 +188,6 @@ class Trace:
             else:
                 self._values[each] = each.meta["source"].load()
         return self._values[node]
-
-    def _unevaluated(self, node: fx.Node) -> Iterator[fx.Node]:
-        stack = [node]
-        while stack:
-            missing = [each for each in stack[-1].all_input_nodes if each not in self._values]
-            if missing:
-                stack += missing
-            elif (ready := stack.pop()) not in self._values:
-                yield ready
 
 
 def layout_of(node: fx.Node) -> Layout:

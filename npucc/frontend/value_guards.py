@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes
 
 from npucc.frontend.recorder import Recorder
 from npucc.frontend.shape_inference import map_nested
+from npucc.interp.torch_private import SET_DATA, outside_capture
 
 _NUMBERS = {Tensor.tolist, Tensor.item, Tensor.__float__, Tensor.__complex__, Tensor.__index__}
 _ARRAYS = {Tensor.numpy, Tensor.__array__}
 _TEXTS = {Tensor.__repr__, Tensor.__format__}
 _FROM_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new}
 _RAW_MEMORY = {Tensor.__dlpack__, Tensor.apply_, Tensor.map_}
-_SET_DATA = vars(torch._C.TensorBase)["data"].__set__
 _TEXT_ELEMENTS = 16
 
 
@@ -50,7 +47,7 @@ class ValueReads(TorchFunctionMode):
         elif func in _RAW_MEMORY:
             remedy = "register the computation as a torch.library custom op"
             raise self._recorder.refusal(f"{func.__name__} exposes a tensor's memory", remedy)
-        elif func == _SET_DATA:
+        elif func == SET_DATA:
             with outside_capture():
                 target, new = map(self._recorder.proxy, args)
                 return target.become(new.slot)
@@ -70,9 +67,3 @@ class ValueReads(TorchFunctionMode):
             return argument
         with outside_capture():
             return map_nested(argument, Tensor, self._recorder.read)
-
-
-@contextmanager
-def outside_capture() -> Iterator[None]:
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
-        yield

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from npucc.hf.errors import not_generative
 from npucc.hf.meta_init import meta_init
+from npucc.interp.torch_private import tables
 from npucc_ir.diagnostics import Code, NpuccError, describe, error
 
 # Takes the tensors and the other arguments of `get_image_features`, and gives its result.
@@ -67,7 +68,7 @@ class DecoderInputs:
         for module in self._shell.modules():
             for name, own in module.named_parameters(recurse=False):
                 blank = torch.full((), math.nan).to(own.dtype).expand(own.shape)
-                module._parameters[name] = nn.Parameter(blank, requires_grad=False)
+                tables(module)[0][name] = nn.Parameter(blank, requires_grad=False)
         self._shell.get_input_embeddings().forward = self._no_words
         self._shell.get_decoder().forward = self._stop
         self._owner = tower_owner(self._shell)

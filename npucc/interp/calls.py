@@ -23,10 +23,7 @@ def flat_inputs(
     tensors: dict[int, Tensor] = {}
     for name, argument in arguments.items():
         if name not in signature.arguments and argument is not None:
-            help = (
-                did_you_mean(name, signature.arguments)
-                or f"its inputs are {', '.join(signature.arguments)}"
-            )
+            help = did_you_mean(name, signature.arguments, "its inputs")
             raise error(Code.BAD_INPUT, f"the artifact has no input {name}", help=help)
     for name, expected in signature.arguments.items():
         if name in arguments:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -23,6 +23,9 @@ from npucc_ir.types import Shape
 # A large layer goes in tiles, so that its digits' sums stay small.
 _WEIGHTS_AT_ONCE = 1 << 23
 _SUMS_AT_ONCE = 1 << 20
+
+
+INTEGER_KERNELS = ops.OpTable[Tensor]()
 
 
 class LoadedWeight:
@@ -104,6 +107,7 @@ def convolution_sums(op: ops.Convolution, x: Quantized, weight: Weight) -> Tenso
     return weight.filters(op)(codes, zero_point)
 
 
+@INTEGER_KERNELS.register(ops.Conv, ops.ConvTranspose)
 def convolution(
     op: ops.Convolution, x: Quantized, weight: Weight, bias: Quantized | None = None
 ) -> Tensor:
@@ -121,6 +125,7 @@ def matmul(a: Quantized, b: Quantized) -> Tensor:
     return _rescaled(a.centred(dtype) @ b.centred(dtype), a, b)
 
 
+@INTEGER_KERNELS.register(ops.Attention)
 def attention(
     op: ops.Attention, q: Quantized, k: Quantized, v: Quantized, mask: Any = None
 ) -> Tensor:
@@ -141,6 +146,7 @@ def attention(
     return sums[..., :-1] * (v.encoding.scale / sums[..., -1:].clamp(min=1))
 
 
+@INTEGER_KERNELS.register(ops.CachedAttention)
 def cached_attention(
     op: ops.CachedAttention, q: Quantized, k: Quantized, v: Quantized, *cache: Tensor
 ) -> Tensor:
@@ -175,24 +181,12 @@ def moe_linear(x: Quantized, weights: Weight, ends: Tensor) -> Tensor:
     return result
 
 
+for _op, _kernel in {ops.Linear: linear, ops.Matmul: matmul, ops.MoeLinear: moe_linear}.items():
+    INTEGER_KERNELS[_op] = lambda op, *operands, call=_kernel: call(*operands)
+
+
 def run_matrix_op(op: ops.Op, operands: Sequence[Any], result: Encoding) -> Sequence[Tensor]:
     """The results as real numbers, which the NPU then encodes."""
-    kernel: Callable[..., Tensor]
-    match op:
-        case ops.Recurrent():
-            return recurrent(op, result, *operands)
-        case ops.Attention():
-            return (attention(op, *operands),)
-        case ops.CachedAttention():
-            return (cached_attention(op, *operands),)
-        case ops.Convolution():
-            return (convolution(op, *operands),)
-        case ops.Linear():
-            kernel = linear
-        case ops.Matmul():
-            kernel = matmul
-        case ops.MoeLinear():
-            kernel = moe_linear
-        case _:
-            raise NotImplementedError(f"{op.kind} has no integer kernel")
-    return (kernel(*operands),)
+    if isinstance(op, ops.Recurrent):
+        return recurrent(op, result, *operands)
+    return (INTEGER_KERNELS[type(op)](op, *operands),)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from npucc.interp.torch_private import onednn_layout
 from npucc.util.heap import trim_if_grown
 from npucc_ir.types import Shape
 
@@ -72,5 +73,4 @@ def _pack(weight: Tensor, geometry: Geometry, x: Shape) -> Tensor:
 @lru_cache(maxsize=1 << 14)
 def _layout(weight: Shape, geometry: Geometry, x: Shape, threads: int) -> bytes:
     """Identifies the layout that oneDNN wants for these shapes, on so many threads."""
-    packed = _pack(torch.zeros(weight, dtype=torch.int8), geometry, x)
-    return bytes(torch.ops.mkldnn._get_mkldnn_serialized_md(packed).numpy())
+    return onednn_layout(_pack(torch.zeros(weight, dtype=torch.int8), geometry, x))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from npucc.artifact.archive import replacing
 from npucc.interp.torch_types import to_array
-from npucc_ir.diagnostics import Code, describe, error
+from npucc_ir.diagnostics import Code, NpuccError, describe, error, file_errors
 
 SUFFIXES = (".npz", ".npy", ".safetensors")
 
@@ -29,7 +29,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     """An array without a name is called `arr_0`, `arr_1` and so on, as NumPy calls it."""
     suffix = _suffix(path)
     try:
-        with path.open("rb") as file:
+        with file_errors("read", path), path.open("rb") as file:
             if suffix == ".safetensors":
                 return safetensors.torch.load(file.read())
             loaded = np.load(file, allow_pickle=False)
@@ -38,10 +38,8 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
                 name: torch.from_numpy(a.astype(a.dtype.newbyteorder("=")))
                 for name, a in arrays.items()
             }
-    except OSError as failure:
-        raise error(
-            Code.UNREADABLE_FILE, f"can't read {path}: {failure.strerror or failure}"
-        ) from None
+    except NpuccError:
+        raise
     except Exception as failure:
         message = f"{path} is not a {suffix} file of numbers: {describe(failure, 120)}"
         raise error(Code.UNREADABLE_FILE, message) from failure

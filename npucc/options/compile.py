@@ -3,10 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from npucc.core.devices import HOST, device_name
 from npucc.options.declare import ANY_CASE, ONE_OR_MANY, Flag, one_or_many
@@ -22,6 +30,16 @@ class Pin(BaseModel):
 
     selector: str
     device: str  # host, npu:N, or npu for any chip
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, given: Any) -> Any:
+        if not isinstance(given, str):
+            return given
+        selector, _, device = given.rpartition("=")
+        if not selector.strip():
+            raise ValueError("a pin is SELECTOR=DEVICE, such as encoder.layer.0=host")
+        return {"selector": selector.strip(), "device": device}
 
     @field_validator("device")
     @classmethod
@@ -47,8 +65,21 @@ class Tie(BaseModel):
 
     selectors: Annotated[tuple[str, ...], Field(min_length=1)]
 
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, given: Any) -> Any:
+        given = split_selectors(given) if isinstance(given, str) else given
+        return {"selectors": given} if isinstance(given, list | tuple) else given
+
     def __str__(self) -> str:
         return ",".join(self.selectors)
+
+
+def _by_selector(pins: Any) -> Any:
+    is_table = isinstance(pins, Mapping)
+    return (
+        [{"selector": s, "device": d} for s, d in pins.items()] if is_table else one_or_many(pins)
+    )
 
 
 class Options(EntryOptions, QuantizationOptions):
@@ -63,10 +94,13 @@ class Options(EntryOptions, QuantizationOptions):
     ] = "optimal"
     pin: Annotated[
         tuple[Pin, ...],
+        BeforeValidator(_by_selector),
         Flag("Put these nodes on host, npu or npu:N.", "SELECTOR=DEVICE", what_if=True),
     ] = ()
     tie: Annotated[
-        tuple[Tie, ...], Flag("Keep these nodes on one device.", "SELECTOR[,...]", what_if=True)
+        tuple[Tie, ...],
+        ONE_OR_MANY,
+        Flag("Keep these nodes on one device.", "SELECTOR[,...]", what_if=True),
     ] = ()
     chips: Annotated[int, Field(ge=1, le=64), Flag("How many chips there are.", what_if=True)] = 1
     max_segments: Annotated[
@@ -81,24 +115,6 @@ class Options(EntryOptions, QuantizationOptions):
     drop_float_round_trips: Annotated[
         bool, Flag("Drop casts such as f32 to f16 to f32, though they round.")
     ] = False
-
-    @field_validator("pin", mode="before")
-    @classmethod
-    def _pins(cls, value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return [{"selector": selector, "device": device} for selector, device in value.items()]
-        pins = one_or_many(value)
-        return (
-            [_parse_pin(p) if isinstance(p, str) else p for p in pins]
-            if isinstance(pins, Iterable)
-            else pins
-        )
-
-    @field_validator("tie", mode="before")
-    @classmethod
-    def _ties(cls, value: Any) -> Any:
-        ties = one_or_many(value)
-        return [_parse_tie(each) for each in ties] if isinstance(ties, list | tuple) else ties
 
     @property
     def selectors(self) -> list[tuple[str, str]]:
@@ -153,15 +169,3 @@ class Options(EntryOptions, QuantizationOptions):
                 message = f"--pin {pin} names a chip that isn't there with --chips {self.chips}"
                 raise error(Code.BAD_OPTION, message, help="chips are numbered from npu:0")
         return CostModel(target, mode)
-
-
-def _parse_tie(tie: Any) -> Any:
-    tie = split_selectors(tie) if isinstance(tie, str) else tie
-    return {"selectors": tie} if isinstance(tie, list | tuple) else tie
-
-
-def _parse_pin(text: str) -> dict[str, str]:
-    selector, _, device = text.rpartition("=")
-    if not selector.strip():
-        raise ValueError("a pin is SELECTOR=DEVICE, such as encoder.layer.0=host")
-    return {"selector": selector.strip(), "device": device}

@@ -104,7 +104,7 @@ def _bad_setting(
     where = places.get(name, "")
     if fault["type"] == "extra_forbidden":
         known = Override.model_fields if len(fault["loc"]) > 1 else Config.model_fields
-        help = did_you_mean(last, known) or f"the options are {', '.join(known)}"
+        help = did_you_mean(last, known, "the options")
         return error(Code.BAD_OPTION, f"{where}there is no option {last}", help=help)
     problem = fault["msg"].removeprefix("Value error, ")
     if name == "device":

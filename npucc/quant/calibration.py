@@ -1,24 +1,23 @@
-"""One sweep of the float graph that observes each activation and rounds each weight."""
+"""What calibration finds: the activations' ranges, and the constants as the NPU holds them."""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
-from npucc.artifact.manifest import operand_role
+from torch import Tensor
+
+from npucc.artifact.manifest import Encoding, operand_role
 from npucc.interp.const_eval import evaluate, identity
 from npucc.interp.integer_weight import IntegerWeight
-from npucc.interp.quantized import Quantized
-from npucc.options.compile import Options
+from npucc.interp.quantized import Quantized, quantize
 from npucc.quant.activations import Activations
-from npucc.quant.constants import quantize_bias, quantize_table
-from npucc.quant.overrides import QuantPlan, WeightKey, weight_keys
-from npucc.quant.resources import Resources
-from npucc.quant.sweep import Column, Visit
-from npucc.quant.weight_rows import WeightRows
-from npucc.quant.weights import RoundedWeight, Use, not_finite, round_weight
+from npucc.quant.observer import joined, range_of
+from npucc.quant.overrides import WeightKey, weight_keys
+from npucc.quant.sweep import Column
+from npucc.quant.weights import RoundedWeight, not_finite
 from npucc_ir.graph import Node, Value
+from npucc_targets.cost import BIAS_BITS, TABLE_BITS
 
 # By each weight's identity and settings, so that entry points round a shared weight once.
 RoundedWeights = dict[Hashable, RoundedWeight]
@@ -44,34 +43,13 @@ class Calibration:
         return quantize_bias(bias)
 
 
-def calibrate(
-    visits: Iterable[Visit],
-    activations: Activations,
-    layers: Collection[Node],
-    quant_plan: QuantPlan,
-    options: Options,
-    kept_samples: int,
-    rounded: RoundedWeights,
-    resources: Resources,
-) -> Calibration:
-    """The weights of `layers` are rounded, each once the last layer that shares it has run."""
-    users = Counter(key for node in layers for key in weight_keys(node))
-    uses: dict[WeightKey, list[Use]] = defaultdict(list)
-    weights, outputs, earlier = {}, {}, dict(rounded)
-    for node, new, live in visits:
-        if node is not None and node in layers:
-            for key in weight_keys(node):
-                uses[key].append((node, live.get(node.operands[0], [])))
-                if len(uses[key]) == users[key]:
-                    settings, own = quant_plan.weights[node], uses.pop(key)
-                    if (shared := (identity(key[0]), key[1], settings)) not in earlier:
-                        rounded[shared] = round_weight(
-                            WeightRows(*key), own, settings, options, resources
-                        )
-                    weights[key] = rounded[shared]
-                    del own
-        for value in new:
-            activations.observe(value, live[value], resources)
-            if value.output_slots:
-                outputs[value] = live[value][:kept_samples]
-    return Calibration(activations, weights, outputs)
+def quantize_bias(bias: Tensor) -> Quantized:
+    """On a scale of its own: in a dead channel, the accumulator's is too fine to hold it."""
+    peak = bias.abs().max().item() if bias.numel() else 0
+    return quantize(bias, Encoding(bits=BIAS_BITS, scale=max(peak, 1e-20) / (1 << BIAS_BITS - 2)))
+
+
+def quantize_table(table: Tensor, carries_mask: bool) -> Quantized:
+    """Any other constant: a norm's gain, a position table, a mask."""
+    span = joined([range_of(table, carries_mask)], carries_mask)
+    return quantize(table, span.encoding(TABLE_BITS))

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-import resource
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 
@@ -14,6 +14,9 @@ from npucc.quant.overrides import weight_keys
 from npucc.util.units import size
 from npucc_ir.diagnostics import Code, error
 from npucc_ir.graph import Graph
+
+with suppress(ImportError):  # Windows has none
+    import resource
 
 _MAX_WORKERS = 16
 # Estimates. A task has a block of weights in several forms, and a node's tensors in several.
@@ -43,15 +46,12 @@ def split_memory(
 
     What the process has used so far counts, unless that is mostly a model of the caller's.
     """
-    used = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
     nodes = [node for graph in graphs for node in graph.nodes]
     elements = max(sum(v.type.elements for v in (*n.variables, *n.results)) for n in nodes)
     largest = max((value.type.elements for n in nodes for value, _ in weight_keys(n)), default=0)
     task = min(_BLOCK_BYTES, 40 * largest) + _BYTES_AN_ELEMENT * elements + 1
     # A weight's codes are whole twice: as blocks and joined, or as stored and laid out.
-    fixed = used * counts_process + 2 * largest
+    fixed = _peak_bytes() * counts_process + 2 * largest
     if limit is not None and limit < fixed + task:
         message = (
             f"--memory-limit {size(limit)} is too low: the largest layer needs about"
@@ -65,3 +65,12 @@ def split_memory(
     workers = min(cores, _MAX_WORKERS, 1 + spare // 2 // task)
     # The allocator keeps some of what is freed, so only half of the rest is given out.
     return (spare - (workers - 1) * task) // 2, workers
+
+
+def _peak_bytes() -> int:
+    """The most memory that the process has used so far; 0 where the system doesn't say."""
+    if "resource" not in globals():
+        return 0
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )

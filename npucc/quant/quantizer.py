@@ -17,20 +17,23 @@ from npucc.color.precision import PrecisionPlan, computed_with, encoding_leaders
 from npucc.core.devices import HOST
 from npucc.core.report import QuantizationReport
 from npucc.interp.bindings import without_guards
+from npucc.interp.const_eval import identity
 from npucc.options.compile import Options
 from npucc.quant.activations import Activations
-from npucc.quant.calibration import Calibration, RoundedWeights, calibrate
+from npucc.quant.calibration import Calibration, RoundedWeights
 from npucc.quant.error_check import WRECKED, damage_warning, error_growth, total_error
 from npucc.quant.float_binding import bind_float
 from npucc.quant.integer_binding import Quantization
 from npucc.quant.mixed_precision import Speedup, narrow_within
 from npucc.quant.output_error import output_shares
-from npucc.quant.overrides import QuantPlan
+from npucc.quant.overrides import QuantPlan, WeightKey, weight_keys
 from npucc.quant.resources import Resources
 from npucc.quant.scale_regions import Region
 from npucc.quant.sensitivity import sensitivities
 from npucc.quant.smoothquant import smooth
 from npucc.quant.sweep import Sample, Visit, sweep
+from npucc.quant.weight_rows import WeightRows
+from npucc.quant.weights import Use, round_weight
 from npucc.util.progress import Progress
 from npucc_ir.diagnostics import Code, Diagnostic, NpuccError, diagnostic
 from npucc_ir.graph import Node
@@ -91,6 +94,7 @@ class Quantizer:
     def calibrate(
         self, coloring: Coloring, rounded: RoundedWeights, keeps_outputs: bool
     ) -> Calibration:
+        """Sweep the float graph once, to observe each activation and round each weight."""
         nodes = _on_npu(coloring)
         if self._options.chooses_bits:  # narrower tensors may bring more nodes over
             tasks = zip(coloring.nodes, coloring.problem.tasks, strict=True)
@@ -103,17 +107,27 @@ class Quantizer:
             for node in self._quant_plan.weights
             if node in nodes or node in self._quant_plan.tables
         }
-        visits = self._visits("calibrate", self._samples)
-        return calibrate(
-            visits,
-            activations,
-            layers,
-            self._quant_plan,
-            self._options,
-            len(self._samples if keeps_outputs else self._checked),
-            rounded,
-            self._resources,
-        )
+        kept = len(self._samples if keeps_outputs else self._checked)
+        users = Counter(key for node in layers for key in weight_keys(node))
+        uses: dict[WeightKey, list[Use]] = defaultdict(list)
+        weights, outputs, earlier = {}, {}, dict(rounded)
+        for node, new, live in self._visits("calibrate", self._samples):
+            if node is not None and node in layers:
+                for key in weight_keys(node):
+                    uses[key].append((node, live.get(node.operands[0], [])))
+                    if len(uses[key]) == users[key]:  # the last layer that shares it has run
+                        settings, own = self._quant_plan.weights[node], uses.pop(key)
+                        if (shared := (identity(key[0]), key[1], settings)) not in earlier:
+                            rounded[shared] = round_weight(
+                                WeightRows(*key), own, settings, self._options, self._resources
+                            )
+                        weights[key] = rounded[shared]
+                        del own
+            for value in new:
+                activations.observe(value, live[value], self._resources)
+                if value.output_slots:
+                    outputs[value] = live[value][:kept]
+        return Calibration(activations, weights, outputs)
 
     def check(self, calibration: Calibration, coloring: Coloring) -> Outcome:
         nodes = _on_npu(coloring)

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from npucc.util.heap import trim_if_grown
-from npucc_ir.diagnostics import Code, error
+from npucc_ir.diagnostics import Code, error, file_errors
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -111,12 +111,8 @@ def single_threaded_kernels() -> Iterator[None]:
 @contextmanager
 def open_resources(room: int, workers: int, device: str, near: Path | None) -> Iterator[Resources]:
     """The scratch folder goes `near` the output, where there is known to be space for a model."""
-    try:
+    with file_errors("write", f"in {near or tempfile.gettempdir()}"):
         scratch = tempfile.TemporaryDirectory(prefix=".npucc-", dir=near)
-    except OSError as failure:
-        raise error(
-            Code.WRITE_FAILED, f"can't write in {near or tempfile.gettempdir()}: {failure.strerror}"
-        ) from None
     with (
         scratch as folder,
         ThreadPoolExecutor(workers, initializer=_start_worker) as pool,

@@ -54,10 +54,7 @@ class Generator:
                 and not isinstance(each, Tensor)
                 and name not in ("input_ids", "attention_mask")
             ):
-                help = (
-                    did_you_mean(name, Sampling.model_fields)
-                    or f"its settings are {', '.join(Sampling.model_fields)}"
-                )
+                help = did_you_mean(name, Sampling.model_fields, "its settings")
                 raise error(Code.BAD_OPTION, f"generate has no setting {name}", help=help)
         inputs = checked_inputs(named)
         prompts, mask = inputs["input_ids"], inputs["attention_mask"].bool()

@@ -18,7 +18,7 @@ _LEAST, _MOST = 1e-6, 1e9
 def require_known_keys(keys: Iterable[str], known: Collection[str]) -> None:
     for key in keys:
         if key not in known:
-            help = did_you_mean(key, known) or f"the keys here are {', '.join(known)}"
+            help = did_you_mean(key, known, "the keys here")
             raise ValueError(f"there is no key {key}; {help}")
 
 

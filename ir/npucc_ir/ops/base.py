@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, ClassVar, dataclass_transform
+from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 from npucc_ir.types import Shape, TensorType, broadcast
 
+F = TypeVar("F", bound=Callable[..., Any])
+R = TypeVar("R")
 Types = Sequence[TensorType]
 
 OPS: dict[str, type[Op]] = {}
@@ -171,3 +173,14 @@ class OverLastAxis(Op):
 
 
 MANY = 1 << 30
+
+
+class OpTable(dict[type[Op], Callable[..., R]]):
+    """A function for each op class, such as its kernel."""
+
+    def register(self, *classes: type[Op]) -> Callable[[F], F]:
+        def add(function: F) -> F:
+            self.update(dict.fromkeys(classes, function))
+            return function
+
+        return add

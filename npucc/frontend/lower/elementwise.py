@@ -261,8 +261,3 @@ def glu(b: Lowerer, x: Value, dim: int) -> Value:
 @lowers("_to_copy clone alias detach lift_fresh_copy", takes_complex=True)
 def convert(b: Lowerer, x: Value) -> Value:
     return b.promoted(x)
-
-
-@lowers("copy", takes_complex=True)
-def copy(b: Lowerer, x: Value, src: Operand) -> Value:
-    return b.expand(b.promoted(src), x.shape)

@@ -36,6 +36,11 @@ def fill(b: Lowerer, x: Value, value: Operand) -> Value:
     return b.expand(b.promoted(value), x.shape)
 
 
+@lowers("copy", takes_complex=True)
+def copy(b: Lowerer, x: Value, src: Operand) -> Value:
+    return fill(b, x, src)
+
+
 @lowers("scalar_tensor")
 def scalar_tensor(b: Lowerer, x: float) -> Value:
     return b.promoted(x)

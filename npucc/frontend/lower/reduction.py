@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -156,38 +157,20 @@ def group_norm(
 
 
 @lowers("native_group_norm", first_only=True)
-def native_group_norm(
-    b: Lowerer,
-    x: Value,
-    group: int,
-    weight: Value | None,
-    bias: Value | None,
-    eps: float,
-    **sizes: int,
-) -> Value:
-    return group_norm(b, x, group, weight, bias, eps)
+def native_group_norm(b: Lowerer, x: Value, group: int, eps: float, **rest: Any) -> Value:
+    return group_norm(b, x, group, rest["weight"], rest["bias"], eps)
 
 
-@lowers("_native_batch_norm_legit_no_training", first_only=True)
-def frozen_batch_norm(
-    b: Lowerer, x: Value, momentum: float, eps: float, **tensors: Value | None
-) -> Value:
-    weight, bias, mean, variance = tensors.values()
-    return batch_norm(b, x, weight, bias, mean, variance, False, momentum, eps)
+@lowers("instance_norm")
+def instance_norm(b: Lowerer, x: Value, use_input_stats: bool, eps: float, **rest: Any) -> Value:
+    if use_input_stats:
+        return group_norm(b, x, x.shape[1], rest["weight"], rest["bias"], eps)
+    return batch_norm(b, x, eps, **rest)
 
 
-@lowers("batch_norm")
-def batch_norm(
-    b: Lowerer,
-    x: Value,
-    weight: Value | None,
-    bias: Value | None,
-    running_mean: Value | None,
-    running_var: Value | None,
-    training: bool,
-    momentum: float,
-    eps: float,
-) -> Value:
+@lowers("batch_norm _native_batch_norm_legit_no_training", first_only=True)
+def batch_norm(b: Lowerer, x: Value, eps: float, training: bool = False, **rest: Any) -> Value:
+    weight, bias, running_mean, running_var, *_ = rest.values()
     if training or not running_mean or not running_var:
         by_channel = b.unsqueeze(b.swap_axes(x, 0, 1), 0)
         normed = group_norm(b, by_channel, x.shape[1], weight, bias, eps)
@@ -197,20 +180,3 @@ def batch_norm(
     shift = b(ops.Neg(), b(ops.Mul(), b.widened(running_mean), scale))
     shift = b(ops.Add(), shift, b.widened(bias)) if bias else shift
     return b(ops.BatchNorm(), x, scale, shift)
-
-
-@lowers("instance_norm")
-def instance_norm(
-    b: Lowerer,
-    x: Value,
-    weight: Value | None,
-    bias: Value | None,
-    running_mean: Value | None,
-    running_var: Value | None,
-    use_input_stats: bool,
-    momentum: float,
-    eps: float,
-) -> Value:
-    if use_input_stats:
-        return group_norm(b, x, x.shape[1], weight, bias, eps)
-    return batch_norm(b, x, weight, bias, running_mean, running_var, False, momentum, eps)

@@ -12,10 +12,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves
-
-from npucc.interp.kernels.host import operator_name
+from npucc.interp.torch_private import OpOverload, operator_name, schema, tree_leaves
 from npucc_ir.builder import Builder, literal
 from npucc_ir.diagnostics import Code, NpuccError, error, location
 from npucc_ir.graph import Graph, Value
@@ -117,7 +114,7 @@ def lower(
     if not set(range(1, len(by_products) + 1)) <= set(unread):
         raise Unsupported("its other results are used")
     arguments = {}
-    for position, parameter in enumerate(operator._schema.arguments):
+    for position, parameter in enumerate(schema(operator).arguments):
         name = "x" if position == 0 and "x" in lowering.consumed else parameter.name
         default = parameter.default_value
         default = tuple(default) if isinstance(default, list) else default

@@ -10,8 +10,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
-from npucc.artifact.archive import Archive, ArchiveWriter, replacing
-from npucc.artifact.formats import NIR_FORMAT
+from npucc.artifact.archive import NIR_FORMAT, Archive, ArchiveWriter, replacing
 from npucc.artifact.manifest import Stored, StoredWeight
 from npucc.artifact.signature import Program, Signature
 from npucc.artifact.validate import signature_faults

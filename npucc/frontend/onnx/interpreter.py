@@ -18,8 +18,8 @@ from npucc.frontend.onnx import schemas
 from npucc.frontend.onnx.operators import OPERATORS
 from npucc.frontend.onnx.operators.registry import SMALL, Operator, Refused, Subgraph, is_known
 from npucc.frontend.onnx.tensors import DTYPES, to_torch
-from npucc.frontend.value_guards import outside_capture
 from npucc.interp.pytree import Record
+from npucc.interp.torch_private import outside_capture
 from npucc_ir.diagnostics import Code, NpuccError, Place, describe, error, location
 from npucc_ir.limits import MAX_NESTING, MAX_NODES, require_sane_shape, require_within
 

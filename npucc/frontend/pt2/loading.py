@@ -129,6 +129,5 @@ def _hold(model: ExportedModel, stored: dict[str, Any]) -> None:
             raise TypeError(f"{name} is not a tensor")
         model.held_as[name] = first_names.setdefault(id(tensor), name)
         if model.held_as[name] == name:
-            model.hold(name, tensor.detach(), is_learned="parameter" in spec)
-            if not spec.get("buffer", {}).get("persistent", True):
-                model._non_persistent_buffers_set.add(name)
+            is_saved = spec.get("buffer", {}).get("persistent", True)
+            model.hold(name, tensor.detach(), is_learned="parameter" in spec, is_saved=is_saved)

@@ -1,15 +1,6 @@
 """One floating-point kernel for each op of the IR."""
 
-from npucc.interp.kernels import attention, elementwise, host, layout, matrix, reduction, spatial
+from npucc.interp.kernels import attention, elementwise, host, layout, matrix, reduction, spatial  # noqa: F401 (they fill the table)
 from npucc.interp.kernels.registry import run_kernel
 
-__all__ = [
-    "attention",
-    "elementwise",
-    "host",
-    "layout",
-    "matrix",
-    "reduction",
-    "run_kernel",
-    "spatial",
-]
+__all__ = ["run_kernel"]

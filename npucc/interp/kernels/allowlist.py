@@ -5,8 +5,7 @@ from __future__ import annotations
 import re
 from functools import cache
 
-import torch
-from torch._ops import OpOverload
+from npucc.interp.torch_private import OpOverload, is_dispatched, opname, schema
 
 # Every namespace that torch itself fills, other than ATen's. These talk to other processes, load
 # files or take unchecked pointers. A namespace of the user's own is theirs to register.
@@ -40,13 +39,13 @@ _NOT_INFERENCE = re.compile(r"backward|sparse|^mkldnn_|^fbgemm_|^set_?$|^set_dat
 @cache
 def why_not_allowed(operator: OpOverload) -> str:
     """Empty if it is allowed."""
-    name, namespace = operator._opname, operator.namespace
-    if not torch._C._dispatch_has_kernel(operator.name()):
+    name, namespace = opname(operator), operator.namespace
+    if not is_dispatched(operator):
         return "it belongs to TorchScript's interpreter"
     if namespace not in ("aten", "prims"):
         is_torchs = TORCH_NAMESPACES.fullmatch(namespace)
         return f"the operators of {namespace} are internal to PyTorch" if is_torchs else ""
-    for argument in operator._schema.arguments:
+    for argument in schema(operator).arguments:
         is_mode = argument.name in _MODES and "str" in str(argument.type)
         if not is_mode and not _DATA.fullmatch(str(argument.type)):
             return f"its argument {argument.name} is neither a tensor nor a number"

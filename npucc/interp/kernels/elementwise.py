@@ -8,18 +8,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npucc.interp.kernels.registry import kernel
+from npucc.interp.kernels.registry import kernel, torch_kernels
 from npucc.interp.torch_types import TORCH_DTYPES
 from npucc_ir import ops
 
-_WITHOUT_ATTRIBUTES: dict[type[ops.Op], Callable[..., Tensor]] = {
-    **{op: getattr(torch.ops.aten, op.kind).default for op in ops.plain_unary_ops()},
-    ops.And: torch.logical_and,
-    ops.Or: torch.logical_or,
-    ops.Xor: torch.logical_xor,
-    ops.Not: torch.logical_not,
-    ops.Where: torch.where,
-}
+torch_kernels(
+    {
+        **{op: getattr(torch.ops.aten, op.kind).default for op in ops.plain_unary_ops()},
+        ops.And: torch.logical_and,
+        ops.Or: torch.logical_or,
+        ops.Xor: torch.logical_xor,
+        ops.Not: torch.logical_not,
+        ops.Where: torch.where,
+        ops.LeakyRelu: F.leaky_relu,
+        ops.Elu: F.elu,
+        ops.Softplus: F.softplus,
+        ops.Clip: torch.clamp,
+        ops.Pow: torch.pow,
+    }
+)
 _ARITHMETIC: dict[type[ops.Op], Callable[[Tensor, Tensor], Tensor]] = {
     ops.Add: torch.add,
     ops.Sub: torch.sub,
@@ -39,11 +46,6 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
 }
-
-
-@kernel(*_WITHOUT_ATTRIBUTES)
-def plain(op: ops.Op, *operands: Tensor) -> Tensor:
-    return _WITHOUT_ATTRIBUTES[type(op)](*operands)
 
 
 @kernel(*_ARITHMETIC)
@@ -66,31 +68,6 @@ def gelu(op: ops.Gelu, x: Tensor) -> Tensor:
 @kernel(ops.Glu)
 def glu(op: ops.Glu, gate: Tensor, value: Tensor) -> Tensor:
     return ACTIVATIONS[op.activation](gate) * value
-
-
-@kernel(ops.LeakyRelu)
-def leaky_relu(op: ops.LeakyRelu, x: Tensor) -> Tensor:
-    return F.leaky_relu(x, op.slope)
-
-
-@kernel(ops.Elu)
-def elu(op: ops.Elu, x: Tensor) -> Tensor:
-    return F.elu(x, op.alpha)
-
-
-@kernel(ops.Softplus)
-def softplus(op: ops.Softplus, x: Tensor) -> Tensor:
-    return F.softplus(x, op.beta, op.threshold)
-
-
-@kernel(ops.Clip)
-def clip(op: ops.Clip, x: Tensor) -> Tensor:
-    return torch.clamp(x, op.low, op.high)
-
-
-@kernel(ops.Pow)
-def power(op: ops.Pow, x: Tensor) -> Tensor:
-    return torch.pow(x, op.exponent)
 
 
 @kernel(ops.Cast)

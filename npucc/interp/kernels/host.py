@@ -9,11 +9,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves
 
 from npucc.interp.kernels.allowlist import why_not_allowed
 from npucc.interp.kernels.registry import kernel
+from npucc.interp.torch_private import (
+    COMPOSITE,
+    OpOverload,
+    has_kernel,
+    opname,
+    schema,
+    tree_leaves,
+)
 from npucc.interp.torch_types import TORCH_DTYPES, type_of
 from npucc_ir import ops
 from npucc_ir.diagnostics import Code, error
@@ -63,7 +69,7 @@ def call_functionally(operator: OpOverload, arguments: dict[str, Any]) -> Any:
     """A call that writes to arguments writes to copies, and returns those after its results."""
     written = written_arguments(operator)
     # A graph has no strides. Custom kernels and reinterpreting views need the plain ones.
-    is_picky = operator.namespace != "aten" or operator._opname.startswith("view")
+    is_picky = operator.namespace != "aten" or opname(operator).startswith("view")
     for name in arguments if is_picky else written:
         if isinstance(arguments[name], Tensor):
             arguments[name] = arguments[name].clone(memory_format=torch.contiguous_format)
@@ -73,12 +79,8 @@ def call_functionally(operator: OpOverload, arguments: dict[str, Any]) -> Any:
 
 @cache
 def written_arguments(operator: OpOverload) -> list[str]:
-    arguments = operator._schema.arguments
+    arguments = schema(operator).arguments
     return [each.name for each in arguments if each.alias_info and each.alias_info.is_write]
-
-
-def operator_name(operator: OpOverload) -> str:
-    return f"{operator._schema.name}.{operator._overloadname}"
 
 
 def find_operator(target: str) -> OpOverload | None:
@@ -106,11 +108,8 @@ def require_allowed_calls(graph: Graph) -> None:
 
 def has_host_kernel(target: str) -> bool:
     operator = find_operator(target)
-    if operator is None:
-        return False
-    keys = ["CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"]
-    keys += ["CompositeImplicitAutograd"]
-    return any(torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key) for key in keys)
+    keys = ["CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional", COMPOSITE]
+    return operator is not None and any(has_kernel(operator, key) for key in keys)
 
 
 def encode_arguments(arguments: Mapping[str, Any], operand_index: Callable[[Any], int]) -> str:

@@ -6,25 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npucc.interp.kernels.registry import kernel
+from npucc.interp.kernels.registry import kernel, torch_kernels
 from npucc_ir import ops
 
 _ALL = slice(None)
 
 
-@kernel(ops.Reshape)
-def reshape(op: ops.Reshape, x: Tensor) -> Tensor:
-    return x.reshape(op.shape)
-
-
-@kernel(ops.Transpose)
-def transpose(op: ops.Transpose, x: Tensor) -> Tensor:
-    return x.permute(op.order)
-
-
-@kernel(ops.Expand)
-def expand(op: ops.Expand, x: Tensor) -> Tensor:
-    return x.expand(op.shape)
+torch_kernels({ops.Reshape: torch.reshape, ops.Transpose: torch.permute, ops.Expand: Tensor.expand})
+torch_kernels({ops.MaskedScatter: torch.masked_scatter})
 
 
 @kernel(ops.Slice)
@@ -63,8 +52,3 @@ def embedding(op: ops.Embedding, table: Tensor, ids: Tensor) -> Tensor:
 @kernel(ops.ScatterNd)
 def scatter_nd(op: ops.ScatterNd, x: Tensor, values: Tensor, *indices: Tensor) -> Tensor:
     return x.contiguous().index_put(tuple(index.long() for index in indices), values)
-
-
-@kernel(ops.MaskedScatter)
-def masked_scatter(op: ops.MaskedScatter, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
-    return x.masked_scatter(mask, source)

@@ -9,18 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from npucc.interp.kernels.elementwise import ACTIVATIONS
-from npucc.interp.kernels.registry import kernel
+from npucc.interp.kernels.registry import kernel, torch_kernels
 from npucc_ir import ops
 
-
-@kernel(ops.Linear)
-def linear(op: ops.Linear, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return F.linear(x, weight, bias)
-
-
-@kernel(ops.Matmul)
-def matmul(op: ops.Matmul, a: Tensor, b: Tensor) -> Tensor:
-    return a @ b
+torch_kernels({ops.Linear: F.linear, ops.Matmul: torch.matmul})
 
 
 @kernel(ops.Rnn, ops.Gru, ops.Lstm)

@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npucc.interp.kernels.registry import kernel
+from npucc.interp.kernels.registry import kernel, torch_kernels
 from npucc.interp.torch_types import widened
 from npucc_ir import ops
 
+torch_kernels({ops.Softmax: torch.softmax, ops.Topk: torch.topk})
 _REDUCTIONS: dict[type[ops.Op], Callable[..., Tensor]] = {
     ops.ReduceSum: torch.sum,
     ops.ReduceMean: torch.mean,
@@ -31,11 +32,6 @@ def reduce_prod(op: ops.ReduceProd, x: Tensor) -> Tensor:
     for axis in op.axes:
         x = x.prod(axis, keepdim=True, dtype=x.dtype)
     return x
-
-
-@kernel(ops.Softmax)
-def softmax(op: ops.Softmax, x: Tensor) -> Tensor:
-    return x.softmax(op.axis)
 
 
 @kernel(ops.LogSoftmax)
@@ -77,8 +73,3 @@ def rms_norm(op: ops.RmsNorm, x: Tensor, weight: Tensor | None = None) -> Tensor
 def batch_norm(op: ops.BatchNorm, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     per_channel = (x.shape[1], *[1] * (x.dim() - 2))
     return (x * scale.reshape(per_channel) + shift.reshape(per_channel)).to(x.dtype)
-
-
-@kernel(ops.Topk)
-def topk(op: ops.Topk, x: Tensor) -> Sequence[Tensor]:
-    return tuple(x.topk(op.k, op.axis, op.largest, op.sorted))

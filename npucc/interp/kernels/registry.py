@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from torch import Tensor
 
-from npucc_ir.ops import Op
+from npucc_ir.ops import Op, OpTable
 
-OpKernel = Callable[..., Tensor | Sequence[Tensor]]
-K = TypeVar("K", bound=OpKernel)
-
-KERNELS: dict[type[Op], OpKernel] = {}
+KERNELS = OpTable[Tensor | Sequence[Tensor]]()
+kernel = KERNELS.register
 
 
-def kernel(*op_classes: type[Op]) -> Callable[[K], K]:
-    def register(function: K) -> K:
-        KERNELS.update(dict.fromkeys(op_classes, function))
-        return function
-
-    return register
+def torch_kernels(functions: Mapping[type[Op], Callable[..., Any]]) -> None:
+    """Register torch functions that take an op's operands, and then its attributes in order."""
+    for cls, function in functions.items():
+        KERNELS[cls] = lambda op, *operands, call=function: call(*operands, *vars(op).values())
 
 
 def run_kernel(op: Op, operands: Sequence[Tensor]) -> Sequence[Tensor]:

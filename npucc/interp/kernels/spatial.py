@@ -6,10 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npucc.interp.kernels.registry import kernel
+from npucc.interp.kernels.registry import kernel, torch_kernels
 from npucc_ir import ops
 
 _aten = torch.ops.aten
+torch_kernels({ops.GridSample: F.grid_sample})
 
 
 @kernel(ops.Conv)
@@ -72,8 +73,3 @@ def resize(op: ops.Resize, x: Tensor) -> Tensor:
     corners = () if op.mode.startswith("nearest") else (op.align_corners,)
     result: Tensor = resizer(x, op.size, *corners, *op.scales)
     return result
-
-
-@kernel(ops.GridSample)
-def grid_sample(op: ops.GridSample, x: Tensor, grid: Tensor) -> Tensor:
-    return F.grid_sample(x, grid, op.mode, op.padding, op.align_corners)

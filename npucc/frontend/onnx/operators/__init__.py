@@ -1,6 +1,6 @@
 """ONNX's operators as torch calls. One that is missing here runs as its ONNX function, if any."""
 
-from npucc.frontend.onnx.operators import (
+from npucc.frontend.onnx.operators import (  # noqa: F401 (they fill the table)
     control,
     elementwise,
     indexing,
@@ -14,16 +14,4 @@ from npucc.frontend.onnx.operators import (
 )
 from npucc.frontend.onnx.operators.registry import OPERATORS
 
-__all__ = [
-    "OPERATORS",
-    "control",
-    "elementwise",
-    "indexing",
-    "layers",
-    "layout",
-    "quantization",
-    "recurrent",
-    "reduction",
-    "resize",
-    "spatial",
-]
+__all__ = ["OPERATORS"]

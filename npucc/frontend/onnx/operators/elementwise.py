@@ -21,7 +21,7 @@ from npucc.frontend.onnx.operators.registry import (
     number,
     one_of,
 )
-from npucc.frontend.value_guards import outside_capture
+from npucc.interp.torch_private import outside_capture
 
 
 def _unary(name: str, function: Callable[[Tensor], Tensor]) -> None:

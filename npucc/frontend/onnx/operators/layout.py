@@ -24,7 +24,7 @@ from npucc.frontend.onnx.operators.registry import (
     one_of,
     padded,
 )
-from npucc.frontend.value_guards import outside_capture
+from npucc.interp.torch_private import outside_capture
 from npucc_ir.limits import require_sane_shape
 
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from typing import Unpack
 
 import torch
 from torch import Tensor
 
-from npucc.frontend.onnx.operators.registry import along, defines, dtype_of
+from npucc.frontend.onnx.operators.registry import Window, along, defines, dtype_of
 from npucc.frontend.onnx.operators.spatial import conv
 
 
@@ -85,21 +85,11 @@ def quantized_matmul(*operands: Tensor) -> Tensor:
 
 
 @defines("ConvInteger QLinearConv")
-def quantized_conv(
-    *operands: Tensor,
-    auto_pad: str,
-    group: int,
-    kernel_shape: Sequence[int] = (),
-    strides: Sequence[int] = (),
-    dilations: Sequence[int] = (),
-    pads: Sequence[int] = (),
-) -> Tensor:
+def quantized_conv(*operands: Tensor, group: int, **window: Unpack[Window]) -> Tensor:
     def summed(x: Tensor, w: Tensor, *zeros: Tensor | None) -> Tensor:
         x_zero, w_zero = (*zeros, None, None)[:2]
         x, w = _centred(x, x_zero, 1), _centred(w, w_zero, 0)
-        return conv(
-            x, w, auto_pad=auto_pad, group=group, strides=strides, dilations=dilations, pads=pads
-        )
+        return conv(x, w, group=group, **window)
 
     if len(operands) <= 4:  # ConvInteger
         return summed(*operands).int()

@@ -11,7 +11,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypedDict, TypeVar
 
 import onnx_ir as ir
 import torch
@@ -19,7 +19,7 @@ from torch import Tensor
 
 from npucc.frontend.onnx.tensors import DTYPES
 from npucc.frontend.proxy_tensor import ProxyTensor
-from npucc.frontend.value_guards import outside_capture
+from npucc.interp.torch_private import outside_capture
 
 F = TypeVar("F", bound=Callable[..., Any])
 V = TypeVar("V")
@@ -33,6 +33,17 @@ WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # torch can do littl
 
 class Refused(Exception):
     """Its text says why a node can't be imported."""
+
+
+class Window(TypedDict, total=False):
+    """The attributes that convolutions and pools share. A definition takes them as `**window`."""
+
+    auto_pad: str
+    kernel_shape: Sequence[int]
+    strides: Sequence[int]
+    dilations: Sequence[int]
+    pads: Sequence[int]
+    ceil_mode: int
 
 
 class Subgraph(NamedTuple):
@@ -70,6 +81,7 @@ def defines(names: str, *, recorded: bool = False, unsigned: bool = False) -> Ca
 
     def register(function: F) -> F:
         parameters = frozenset(inspect.signature(function).parameters)
+        parameters |= set(Window.__annotations__ if "window" in parameters else ())
         for name in names.split():
             OPERATORS[name] = Operator(function, parameters, recorded, unsigned)
         return function

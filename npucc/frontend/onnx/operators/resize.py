@@ -22,7 +22,7 @@ from npucc.frontend.onnx.operators.registry import (
     numbers,
     one_of,
 )
-from npucc.frontend.value_guards import outside_capture
+from npucc.interp.torch_private import outside_capture
 from npucc_ir.limits import require_sane_shape
 
 Array = NDArray[Any]

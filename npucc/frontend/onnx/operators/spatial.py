@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from npucc.frontend.onnx.operators.registry import Refused, along, defines, one_of, padded
+from npucc.frontend.onnx.operators.registry import Refused, Window, along, defines, one_of, padded
 
 Sizes = Sequence[int]
 
@@ -42,23 +42,21 @@ class _Axis(NamedTuple):
         return max((self.windows - 1) * self.stride + self.span - self.before - self.size, 0)
 
 
-def _axes(
-    x: Tensor,
-    kernel: Sizes,
-    strides: Sizes,
-    dilations: Sizes,
-    pads: Sizes,
-    auto_pad: str,
-    ceil_mode: int = 0,
-) -> list[_Axis]:
-    rank = len(kernel)
+def _axes(x: Tensor, window: Window, weight: Tensor | None = None) -> list[_Axis]:
+    kernel = window["kernel_shape"] if weight is None else weight.shape[2:]
+    rank, auto_pad, pads = len(kernel), window["auto_pad"], window.get("pads")
     if not 1 <= rank <= 3:
         raise Refused(f"it has {rank} spatial axes")
     pads = pads if pads and auto_pad == "NOTSET" else [0] * 2 * rank
-    columns = (x.shape[2:], kernel, strides or [1] * rank, dilations or [1] * rank)
+    columns = (
+        x.shape[2:],
+        kernel,
+        window.get("strides") or [1] * rank,
+        window.get("dilations") or [1] * rank,
+    )
     axes = [_Axis(*row) for row in zip(*columns, pads[:rank], pads[rank:], strict=True)]
     if auto_pad in ("NOTSET", "VALID"):
-        return [axis._replace(ceil_mode=bool(ceil_mode)) for axis in axes]
+        return [axis._replace(ceil_mode=bool(window.get("ceil_mode"))) for axis in axes]
     for n, axis in enumerate(axes):
         total = max((axis.size - 1) // axis.stride * axis.stride + axis.span - axis.size, 0)
         before = (total + one_of(_SAME, auto_pad, "auto_pad")) // 2
@@ -68,18 +66,9 @@ def _axes(
 
 @defines("Conv")
 def conv(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    auto_pad: str,
-    group: int,
-    kernel_shape: Sizes = (),  # the weight has it too
-    strides: Sizes = (),
-    dilations: Sizes = (),
-    pads: Sizes = (),
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, group: int, **window: Unpack[Window]
 ) -> Tensor:
-    axes = _axes(x, weight.shape[2:], strides, dilations, pads, auto_pad)
+    axes = _axes(x, window, weight)
     _, _, strides, dilations, before, after, _ = zip(*axes, strict=True)
     zeros = (0,) * len(axes)
     if before != after:
@@ -93,16 +82,13 @@ def conv_transpose(
     weight: Tensor,
     bias: Tensor | None = None,
     *,
-    auto_pad: str,
     group: int,
-    kernel_shape: Sizes = (),
-    strides: Sizes = (),
-    dilations: Sizes = (),
-    pads: Sizes = (),
     output_padding: Sizes = (),
     output_shape: Sizes = (),
+    **window: Unpack[Window],
 ) -> Tensor:
-    axes = _axes(x, weight.shape[2:], strides, dilations, pads, "NOTSET")
+    auto_pad, window["auto_pad"] = window["auto_pad"], "NOTSET"
+    axes = _axes(x, window, weight)
     zeros = (0,) * len(axes)
     extras = output_padding or zeros
     if not output_shape and auto_pad in _SAME:
@@ -148,15 +134,10 @@ def _evenly_padded(axis: _Axis, ceil_mode: bool) -> _Axis | None:
 def max_pool(
     x: Tensor,
     *,
-    auto_pad: str,
-    kernel_shape: Sizes,
-    strides: Sizes = (),
-    dilations: Sizes = (),
-    pads: Sizes = (),
-    ceil_mode: int = 0,
     storage_order: int = 0,  # of the indices, which are refused
+    **window: Unpack[Window],
 ) -> Tensor:
-    axes = _axes(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    axes = _axes(x, window)
     _, kernel, strides, dilations, before, _, _ = zip(*axes, strict=True)
     real = x if x.is_floating_point() else x.float()
     y = _pooled_by_torch("max", real, axes, dilation=dilations)
@@ -176,18 +157,8 @@ def _window_sums(x: Tensor, axes: list[_Axis], padding: float = 0) -> Tensor:
 
 
 @defines("AveragePool")
-def average_pool(
-    x: Tensor,
-    *,
-    auto_pad: str,
-    kernel_shape: Sizes,
-    count_include_pad: int,
-    strides: Sizes = (),
-    dilations: Sizes = (),
-    pads: Sizes = (),
-    ceil_mode: int = 0,
-) -> Tensor:
-    axes = _axes(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+def average_pool(x: Tensor, *, count_include_pad: int, **window: Unpack[Window]) -> Tensor:
+    axes = _axes(x, window)
     if all(axis.dilation == 1 and axis.kernel <= axis.size for axis in axes):
         if not count_include_pad:
             y = _pooled_by_torch("avg", x, axes, count_include_pad=False)
@@ -204,18 +175,8 @@ def average_pool(
 
 
 @defines("LpPool")
-def lp_pool(
-    x: Tensor,
-    *,
-    auto_pad: str,
-    kernel_shape: Sizes,
-    p: int,
-    strides: Sizes = (),
-    dilations: Sizes = (),
-    pads: Sizes = (),
-    ceil_mode: int = 0,
-) -> Tensor:
-    axes = _axes(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+def lp_pool(x: Tensor, *, p: int, **window: Unpack[Window]) -> Tensor:
+    axes = _axes(x, window)
     return _window_sums(x.abs().pow(p), axes).pow(1 / p)
 
 
