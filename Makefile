@@ -1,10 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-OLD_VENV := $(VENV)-transformers4
+OLD_VENV := $(VENV)-oldest
 DEMO := build/qwen2.5-vl.nxq
 
-.PHONY: demo test lint test-transformers4 clean
+.PHONY: demo test lint test-oldest clean
 
 demo: $(VENV)/.installed
 	mkdir -p build
@@ -21,9 +21,9 @@ lint: $(VENV)/.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The oldest supported Transformers, in an environment of its own.
-test-transformers4: $(OLD_VENV)/.installed
-	$(OLD_VENV)/bin/pytest -q tests/models/test_vision_language.py -k qwen2_5_vl
+# Every dependency at the lower bound that pyproject.toml gives it, in an environment of its own.
+test-oldest: $(OLD_VENV)/.installed
+	$(OLD_VENV)/bin/pytest -q
 
 clean:
 	rm -rf build $(VENV) $(OLD_VENV)
@@ -42,6 +42,6 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 
 $(OLD_VENV)/.installed: pyproject.toml constraints.txt
 	$(create_environment)
-	grep -v -i -E '^(transformers|huggingface.hub|tokenizers|kernels)==' constraints.txt > $(@D)/constraints.txt
-	$(@D)/bin/pip install -q -c $(@D)/constraints.txt -e . transformers==4.57.6 pytest hypothesis
+	grep -o -E '[a-z-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > $(@D)/oldest.txt
+	$(@D)/bin/pip install -q -c $(@D)/oldest.txt -e ".[dev]"
 	touch $@

@@ -44,7 +44,7 @@ class Artifact:
         return self._entries(args, kwargs)
 
     def generate(self, input_ids: Any = None, *, streamer: Any = None, **kwargs: Any) -> Any:
-        """Token ids, the prompts' first, as Transformers' `generate` returns them.
+        """Continue the prompts, and return token ids as Transformers' `generate` does.
 
         It takes the model's inputs and Transformers' settings for greedy search and sampling, and
         also a `seed`. `temperature` and `seed` may be lists, with one for each row.

@@ -91,9 +91,12 @@ def relative_error(actual, expected):
 
 
 def compile_quantized(model, *args, quant="w8a8", samples=8, **options):
-    """With every legal operator on the NPU, calibrated on inputs like the example."""
+    """With every legal operator on the NPU, calibrated on other inputs like the example.
+
+    So an error that is measured on the example is held out. One sample is the example itself.
+    """
     model = model if isinstance(model, nn.Module) else stateless(model)
-    calibration = [args] + [fresh(args) for _ in range(samples - 1)]
+    calibration = [args] if samples == 1 else [fresh(args) for _ in range(samples)]
     options = {"allocator": "greedy", "calibration": calibration, **options}
     return npucc.compile(model.eval(), args, quant=quant, **options)
 

@@ -176,7 +176,7 @@ def test_a_kill_during_a_write_leaves_the_old_file(tmp_path):
     assert (path.read_bytes(), list(tmp_path.glob("[!.]*"))) == (b"old", [path])
 
 
-@pytest.mark.parametrize("stage", ["stages.fold", "stages.color", "stages.emit"])
+@pytest.mark.parametrize("stage", ["pipeline.fold", "pipeline.color", "emit._emit"])
 def test_an_interrupt_passes_through_and_leaves_nothing(tmp_path, monkeypatch, stage):
     monkeypatch.setattr(f"npucc.driver.{stage}", lambda *_: signal.raise_signal(signal.SIGINT))
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -110,18 +110,24 @@ def write_files():
 
 
 def internal():
-    with patch("npucc.driver.stages.color", side_effect=ZeroDivisionError("a planted fault")):
+    with patch("npucc.driver.pipeline.color", side_effect=ZeroDivisionError("a planted fault")):
         main(["compile", "faults.py:plain"])
 
 
-def raising_fold():
-    from npucc.fold import passes
-    from npucc.fold import rewriter as driver
+def with_planted_fold(rewrite):
+    from npucc.fold import passes, rewriter
     from npucc_ir import ops
 
-    planted = driver.Rule("planted", (ops.Relu,), lambda *_: 1 // 0)
-    with patch.dict(passes.PASSES, fuse=[planted]):
+    with patch.dict(passes.PASSES, fuse=[rewriter.Rule("planted", (ops.Relu,), rewrite)]):
         main(["compile", "faults.py:plain", "--dry-run"])
+
+
+def raising_fold():
+    with_planted_fold(lambda *_: 1 // 0)
+
+
+def endless_fold():
+    with_planted_fold(lambda b, op, x: b(op, x))
 
 
 def out_of_work():

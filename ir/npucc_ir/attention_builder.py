@@ -11,7 +11,7 @@ from npucc_ir.types import Shape
 
 
 def causal_ranges(queries: int, keys: int) -> tuple[ops.Range, ...]:
-    """Query i sees keys up to i, as in SDPA; queries past the last key see all."""
+    """The ranges of SDPA's causal mask: query i sees keys up to i, and any later query all."""
     side = min(queries, keys)
     triangle = ops.Range(0, side, 0, side, causal=side > 1)
     return (triangle,) if queries == side else (triangle, ops.Range(side, queries, 0, keys))
@@ -20,7 +20,7 @@ def causal_ranges(queries: int, keys: int) -> tuple[ops.Range, ...]:
 def build_attention(
     b: Builder, op: ops.Attention, q: Value, k: Value, v: Value, mask: Value | None, shape: Shape
 ) -> Value:
-    """`shape` is the result's. The axis before the last two is the heads, the rest the batch."""
+    """Build attention with a result of `shape`, whose third-last axis is the heads."""
     rank = max(len(shape), 4)
     *batch, heads = ((1,) * 4 + shape)[-rank:-2]
 

@@ -106,7 +106,7 @@ class Builder:
         return self(ops.Gather(axis % x.rank), x, literal(positions, DType.I64))
 
     def repeat_each(self, x: Value, axis: int, times: int) -> Value:
-        """`a, b` becomes `a, a, b, b` along the axis."""
+        """Repeat each element along an axis: `a, b` becomes `a, a, b, b`."""
         axis %= x.rank
         column = self.unsqueeze(x, axis + 1)
         repeated = self.expand(column, column.type.with_axis(axis + 1, times).shape)

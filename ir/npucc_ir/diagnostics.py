@@ -16,7 +16,7 @@ Severity = Literal["error", "warning", "note"]
 
 
 class Code(StrEnum):
-    """The letter gives the severity, and the first digit the stage. docs/diagnostics.md has all."""
+    """A diagnostic's stable code. Its letter gives the severity, and its first digit the stage."""
 
     BAD_OPTION = "E001"
     UNKNOWN_TARGET = "E002"
@@ -161,7 +161,7 @@ def printable(text: str) -> str:
 
 
 def describe(exception: BaseException, limit: int = 400) -> str:
-    """An exception from someone else's code, on one line."""
+    """Describe an exception from someone else's code, on one line."""
     text = " ".join(str(exception).split())
     text = text if len(text) <= limit else text[:limit] + "..."
     return f"{type(exception).__name__}: {text}" if text else type(exception).__name__

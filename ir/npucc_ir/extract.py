@@ -10,7 +10,7 @@ from npucc_ir.graph import Graph, Node, Value
 def extract(
     nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Value]
 ) -> tuple[Graph, dict[Value, Value]]:
-    """A new graph, and each value's copy in it. `nodes` read only each other and `inputs`."""
+    """Copy `nodes`, which read only each other and `inputs`. Also returns each value's copy."""
     graph = Graph()
     copies = {value: graph.add_input(value.name, value.type) for value in inputs}
 

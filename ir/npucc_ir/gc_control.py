@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    """A pass makes many objects that all live on. Scanning them again and again frees nothing."""
+    """Pause the cycle collector during a pass, whose many new objects all live on."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -21,7 +21,7 @@ def gc_paused() -> Iterator[None]:
 
 @contextmanager
 def long_lived() -> Iterator[None]:
-    """For importing libraries and loading a model, which make millions of objects that stay.
+    """Spare the collector the millions of lasting objects that imports and a model make.
 
     They skip the young generations. If the application freezes objects, they are frozen too.
     """

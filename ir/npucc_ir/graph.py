@@ -133,7 +133,7 @@ class Node:
 
 
 class Graph:
-    """Nodes form a linked list in a topological order, so that a rewrite takes constant time."""
+    """A model's nodes, in a linked list in topological order, so a rewrite takes constant time."""
 
     def __init__(self) -> None:
         self.inputs: list[Value] = []
@@ -248,7 +248,7 @@ class Graph:
 def in_dependency_order(
     roots: Iterable[T], dependencies: Callable[[T], Sequence[T]]
 ) -> Iterator[T]:
-    """`roots` and all they depend on, dependencies first. Iterative: graphs can be very deep."""
+    """Yield `roots` and all they depend on, dependencies first, without recursion."""
     seen: set[T] = set()
     stack = [(value, False) for value in reversed(list(roots))]
     while stack:

@@ -232,7 +232,7 @@ def _attribute_types(kind: str) -> dict[str, Any]:
 
 
 def _attribute(hint: Any, data: Any) -> Any:
-    """JSON as a value of the type `hint`, which it must fit."""
+    """Convert JSON to a value of the type `hint`, which it must fit."""
     origin, parts = typing.get_origin(hint), typing.get_args(hint)
     if type(None) in parts:
         return None if data is None else _attribute(parts[0], data)

@@ -145,7 +145,7 @@ class Archive:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes `path`'s place once it is whole. Until then, what was there stays."""
+    """Open a file that takes `path`'s place once it is whole. Until then, what was there stays."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     with file_errors("write", path):
         try:

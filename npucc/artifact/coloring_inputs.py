@@ -8,7 +8,7 @@ from npucc.artifact.settings import StoredOptions
 
 
 class ColoringInputs(BaseModel):
-    """Nodes are numbered in order, and so are values: the inputs, then each node's results."""
+    """A coloring's inputs, by number: nodes count in order, and values as `Graph.values` does."""
 
     options: StoredOptions  # with every switch decided, and only the selectors that match here
     activation_bits: dict[int, int]  # by value, where they are not the scheme's

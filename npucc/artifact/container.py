@@ -54,7 +54,7 @@ class ArtifactWriter(ArchiveWriter):
 
 
 class ArtifactFile(Archive):
-    """Its graph, manifest and report are those of one entry point: the first, or `entry`'s."""
+    """An open artifact, with the graph, manifest and report of its first or chosen entry point."""
 
     kind, number, remedy = "nxq", FORMAT, "compile it again"
 

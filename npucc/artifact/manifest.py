@@ -17,7 +17,7 @@ from npucc_ir.types import DType
 
 
 class Encoding(BaseModel):
-    """A real number is `(code - zero_point) * scale`, with signed codes of `bits` bits.
+    """How codes stand for real numbers: `(code - zero_point) * scale`, with signed codes.
 
     A mask's sentinel would swamp any range, so it gets a code of its own: the lowest code means
     `below`, if that is set, and the highest `above`.
@@ -49,7 +49,7 @@ class NpuConstant(BaseModel):
 
 
 class StoredWeight(BaseModel):
-    """`(code - zero) * step * scale`, in a matrix with a row for each output channel.
+    """A weight `(code - zero) * step * scale`, as a matrix with a row for each output channel.
 
     4-bit codes and zeros are packed two to a byte, the first low, and each row starts on a byte.
     """

@@ -14,7 +14,7 @@ Table = dict[str, JsonValue]
 
 
 class _Record(BaseModel):
-    """Has the fields of format 1. A later one is written only where it differs from its default."""
+    """A stored record with the fields of format 1. A later field is written only if changed."""
 
     model_config = ConfigDict(frozen=True, extra="allow")
 

@@ -18,7 +18,7 @@ Faults = Iterator[str]
 
 
 def first_fault(graph: Graph, manifest: Manifest) -> str | None:
-    """Each check may rely on those before it."""
+    """The first way in which a graph and its manifest disagree. Later checks rely on earlier."""
     checks = (_schedule, _memory, _constants, _signature)
     return next((fault for check in checks for fault in check(graph, manifest)), None)
 

@@ -55,13 +55,13 @@ def answer(
 
 
 def _show(text: str, stream_end: bool = False) -> None:
-    """A model may write anything, so only line breaks and tabs reach the terminal as controls."""
+    """Print a model's text. Of all controls, only line breaks and tabs reach the terminal."""
     sys.stdout.write(re.sub(r"[^\n\t]+", lambda part: printable(part[0]), text) + "\n" * stream_end)
     sys.stdout.flush()
 
 
 def _fitted(path: Path, generation: Generation) -> Image:
-    """Of the variants nearest in shape, the nearest in area."""
+    """Read a picture and resize it for the tower's variant nearest in shape, and then in area."""
     image = read_image(path, Code.UNREADABLE_FILE)
 
     def distance(size: tuple[int, int]) -> tuple[float, float]:

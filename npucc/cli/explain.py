@@ -136,5 +136,5 @@ def _case_of(subject: str, given: dict[str, Any], entry: str | None) -> Case:
 
 
 def _is_artifact(subject: str) -> bool:
-    """Whether it is meant as one. Any file that is no SOURCE is, and gets an artifact's errors."""
+    """Whether a name means an artifact. Any file that is no SOURCE does, and gets its errors."""
     return subject.lower().endswith(".nxq") or (Path(subject).is_file() and not named_kind(subject))

@@ -77,7 +77,7 @@ def rank_blockers(
 
 
 class _Lifter:
-    """Solves without CP-SAT, and so compares with a plan that was found without it too."""
+    """Solves the problem again without some causes. Neither side of a comparison uses CP-SAT."""
 
     def __init__(self, coloring: Coloring, options: Options) -> None:
         self._coloring, self._is_greedy = coloring, options.allocator == "greedy"
@@ -107,13 +107,13 @@ class _Lifter:
         return solution.greedy if self._is_greedy else solution.best
 
     def gain_ns(self, plan: Schedule) -> int:
-        """More freedom can mislead greedy, but the optimal allocator could keep its plan."""
+        """What `plan` wins. Only greedy can lose by more freedom, as optimal could stay put."""
         gain = self._before_ns - plan.cost_ns
         return gain if self._is_greedy else max(gain, 0)
 
 
 def _guess_ns(coloring: Coloring, moves: MoveCosts, cause: _Cause) -> int:
-    """From moving each node alone, all others staying where they are."""
+    """Guess a cause's gain by moving each of its nodes alone, with all others staying."""
     problem = coloring.problem
     gains = (
         problem.tasks[task].host_ns
@@ -127,7 +127,7 @@ def _guess_ns(coloring: Coloring, moves: MoveCosts, cause: _Cause) -> int:
 
 
 def _refusals(coloring: Coloring, options: Options) -> Iterator[_Cause]:
-    """A line of source that the NPU refuses for one reason is one cause, in all its layers."""
+    """Group refused nodes into causes: one for each line of source and reason, in all layers."""
     ignores = {f"by --ignore {selector}" for selector in options.ignore}
     alike: dict[tuple[str, ...], list[int]] = defaultdict(list)
     for task, (node, legality) in enumerate(coloring.legalities.items()):

@@ -37,7 +37,7 @@ def build_problem(
     precisions: PrecisionPlan,
     state: Collection[Value],
 ) -> Problem:
-    """Task i is the ith node and flow i is `values[i]`. It has no pins, ties or limits yet."""
+    """Build the problem without constraints. Task i is node i, and flow i is `values[i]`."""
 
     @cache
     def priced(node: Node, precision: Precision) -> tuple[int, int, list[_Held]]:

@@ -45,7 +45,7 @@ def capacity_bound_ns(problem: Problem, chain: Sequence[int], prices: Sequence[F
 def _bound(
     problem: Problem, chain: Sequence[int], classes: Sequence[_Class], prices: Sequence[Fraction]
 ) -> int:
-    """One chip is of the first class, and each other of whichever class gains the most."""
+    """The bound if one chip is of the first class, and each other of the class that gains most."""
     up, down = _POOLED_SHARE.as_integer_ratio()
     tasks = [
         task._replace(devices=(HOST,))

@@ -26,7 +26,7 @@ _NEVER = 1 << 60
 
 
 class Stretches:
-    """In a chip's stretch the wanted tasks go to the chip. All else stays on the host."""
+    """Tabulates each stretch of an order, as if one chip ran the wanted tasks in it."""
 
     def __init__(self, problem: Problem, order: Sequence[int], wanted: Mask) -> None:
         self._problem = problem
@@ -51,7 +51,7 @@ class Stretches:
         self._costs[is_illegal] = _NEVER
 
     def split(self, reserves: Sequence[int]) -> list[int] | None:
-        """The chips take their stretches in order, and any may go without."""
+        """The cheapest coloring in which chips take stretches in order. A chip may go without."""
         problem, forced = self._problem, self._must_be_placed
         skips = np.triu(forced[:, None] == forced[None, :])  # the stretches fit for the host
         best = np.where(skips[0], 0, _NEVER)  # for each border, of all that comes before it
@@ -101,7 +101,7 @@ class Stretches:
         return sums
 
     def _table(self, rectangles: Sequence[Rectangle]) -> Table:
-        """Entry [i, j] sums the rectangles that hold the stretch from border i to border j."""
+        """Sum rectangles into a table, whose entry [i, j] is the stretch from border i to j."""
         if not rectangles:
             return np.zeros((len(self._borders),) * 2, dtype=np.int64)
         *edges, amounts = np.array(rectangles, dtype=np.int64).T

@@ -92,7 +92,7 @@ class _Memory:
         self._flows: list[int] = []
 
     def write(self, flow: int, start: int, end: int) -> list[int]:
-        """Returns the tensors that were destroyed."""
+        """Put a tensor into the arena, and return those that it destroys."""
         hit = slice(bisect_right(self._ends, start), bisect_left(self._starts, end))
         destroyed = self._flows[hit]
         self._starts[hit], self._ends[hit], self._flows[hit] = [start], [end], [flow]

@@ -28,7 +28,7 @@ _MAX_TOTAL_NS = 1 << 53  # the solvers' sums stay exact up to here
 
 @dataclass
 class Coloring:
-    """Task i of the problem is `nodes[i]`, and flow i is `values[i]`."""
+    """A placed graph with its problem, in which task i is `nodes[i]` and flow i `values[i]`."""
 
     nodes: list[Node]
     values: list[Value]
@@ -73,7 +73,7 @@ def color(
     given: Mapping[Node, int] | None = None,
     assumed: Collection[str] = (),
 ) -> Coloring:
-    """`state` are the inputs that persist, and `given` the devices that are already decided.
+    """Place a graph's nodes. `state` are inputs that persist, and `given` devices already decided.
 
     `taken_bytes` is what each chip already holds; None for a graph that no chip will run.
     The NPU is taken to run whatever the selectors in `assumed` match.
@@ -144,7 +144,7 @@ def _require_countable(problem: Problem, target: Target) -> None:
 
 
 def _user_constraints(legalities: Mapping[Node, Legality], options: Options) -> list[Constraint]:
-    """A node that its own pins leave no device has its error already, and is left unpinned."""
+    """The constraints of pins, ties and the segment limit. A pin that is in error is left out."""
     placeable = [(i, s) for i, s in enumerate(legalities.values()) if s.pins and s.devices]
     constraints = [
         Constraint(
@@ -183,7 +183,7 @@ def _conflict_error(
     nodes: Sequence[Node],
     legalities: Mapping[Node, Legality],
 ) -> Diagnostic:
-    """Shows one node for each demand, and for a tie also one that the NPU refuses."""
+    """Report a conflict, showing a node for each constraint, and a refused one for a tie."""
     shown = [nodes[task] for constraint in conflict for task in constraint.tasks[:1]]
     for constraint in conflict:
         refused = (nodes[t] for t in constraint.tasks if legalities[nodes[t]].legal == (HOST,))

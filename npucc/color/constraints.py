@@ -21,7 +21,7 @@ class Constraint:
 
 
 def constrained(problem: Problem, constraints: Sequence[Constraint]) -> Problem:
-    """`problem` under these demands and no others."""
+    """Put `problem` under these constraints and no others."""
     tasks = list(problem.tasks)
     for constraint in constraints:
         if constraint.devices is not None:
@@ -45,7 +45,7 @@ def constrained(problem: Problem, constraints: Sequence[Constraint]) -> Problem:
 def minimal_conflict(
     problem: Problem, constraints: Sequence[Constraint]
 ) -> tuple[list[Constraint], bool]:
-    """Demands that have no plan together but have one without any one of them.
+    """Find constraints that have no plan together, but have one without any one of them.
 
     The flag says whether it is proven that they have none; if not, the solver found none.
     """

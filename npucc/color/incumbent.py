@@ -35,7 +35,7 @@ class Incumbent:
         self.bound_ns = max(self.bound_ns, bound_ns)
 
     def offer(self, place: Placer) -> bool:
-        """Whether `place` gave a better plan."""
+        """Keep the plan that `place` gives if it is better, and say whether it was."""
         found = fitted(self.problem, place, self.best.cost_ns if self.best else None)
         self.best = found or self.best
         return found is not None

@@ -84,7 +84,7 @@ def assess(
         legalities[node] = legality
 
     def meant_by(selector: str) -> list[Node]:
-        """Pinning or tying a module is about its work, not about the guards found inside it."""
+        """The nodes that a pin or tie means: a module's work, and not the guards inside it."""
         found = select(nodes, selector)
         return [n for n in found if n not in guard_work or selector in (n.name, n.op.label)]
 

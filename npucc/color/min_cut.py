@@ -46,7 +46,7 @@ def entries(chain: Sequence[int], on_npu: Mask) -> int:
 
 
 class Network:
-    """Built once, and cut at many prices. The source's side is the NPU."""
+    """The problem as a flow network, to be cut at many prices. The source's side is the NPU."""
 
     def __init__(self, problem: Problem) -> None:
         self._problem = problem

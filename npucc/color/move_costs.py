@@ -48,5 +48,5 @@ class MoveCosts:
 
 
 def _crossings(ends: set[int]) -> int:
-    """A tensor with ends on several devices crosses the link of each chip among them."""
+    """How many links a tensor crosses: that of each chip among its ends, if it has several."""
     return len(ends - {HOST}) if len(ends) > 1 else 0

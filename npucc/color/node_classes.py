@@ -8,7 +8,7 @@ from npucc_ir.graph import Node
 
 
 def representatives(nodes: Sequence[Node]) -> dict[Node, Node]:
-    """For each node, the first with its op, its operands' types and the same of them constant."""
+    """Map each node to the first equivalent one: same op, operand types and constant positions."""
     first: dict[Hashable, Node] = {}
     return {
         node: first.setdefault(

@@ -52,7 +52,7 @@ def _orders(predecessors: Sequence[Sequence[int]], shuffles: int) -> Iterator[Se
 
 
 def _depth_first(predecessors: Sequence[Sequence[int]], urgency: Sequence[float]) -> list[int]:
-    """Each task after its operands, the most urgent first, so that a branch stays in one piece."""
+    """Order tasks after their operands, the most urgent first, so that branches stay whole."""
 
     def ranked(tasks: Iterable[int]) -> list[int]:
         return sorted(tasks, key=urgency.__getitem__)[::-1]

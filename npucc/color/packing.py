@@ -64,7 +64,7 @@ def pack(buffers: Sequence[Buffer]) -> list[int]:
 
 
 def _first_fit(buffers: Sequence[Buffer], order: Sequence[int]) -> list[int] | None:
-    """Each buffer in turn at the lowest address that is free for its whole life.
+    """Place each buffer in turn at the lowest address that is free for its whole life.
 
     Memory is cut into bands at every buffer's end. A band lists the steps at which it becomes
     busy and free, in turn.
@@ -97,7 +97,7 @@ def _first_fit(buffers: Sequence[Buffer], order: Sequence[int]) -> list[int] | N
 
 
 def _as_they_come(buffers: Sequence[Buffer]) -> list[int]:
-    """Best fit in order of time, as `malloc` would. Its work doesn't grow with what is alive."""
+    """Place buffers by best fit in order of time, as `malloc` would, which stays fast."""
     events = sorted(
         event
         for index, (first, last, nbytes) in enumerate(buffers)

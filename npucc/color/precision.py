@@ -38,7 +38,7 @@ def computed_with(node: Node) -> list[Value]:
 
 
 def encoding_leaders(nodes: Iterable[Node]) -> dict[Value, Value]:
-    """For each float activation of `nodes`, the one whose range and bits it has."""
+    """Map each float activation of `nodes` to its leader, whose range and bits it has."""
     leaders: dict[Value, Value] = {}
     for node in nodes:
         for value in (*node.operands, *node.results):

@@ -122,7 +122,7 @@ class Segment(NamedTuple):
 
 
 class ChipMemory(NamedTuple):
-    """A chip holds its weights, and one arena: the state, then activations whose slots recur."""
+    """What a chip holds: its weights, and an arena of state and of activations that reuse slots."""
 
     weight_bytes: int
     state_bytes: int

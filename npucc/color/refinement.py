@@ -63,7 +63,7 @@ def improve_by_exchange(incumbent: Incumbent, work: float) -> None:
 
 
 def improve_by_windows(incumbent: Incumbent, work: float) -> None:
-    """Frees a few stretches of the schedule at a time, mostly where it changes device."""
+    """Solve a few stretches of the schedule again at a time, mostly where it changes device."""
     problem, generator = incumbent.problem, random.Random(0)
 
     def resolve(best: Plan, free: list[int], reserves: Sequence[int]) -> list[int] | None:

@@ -84,7 +84,7 @@ class Relaxation:
         )
 
     def price_segments(self, limit: int, byte_ns: Fraction) -> Bracket:
-        """A cut dodges the price on branches beside the chains, so each such branch joins them."""
+        """Find a segment's price. A branch on which a cut dodges the price joins the chains."""
         while True:
             bracket = self._search(
                 lambda price: self.probe(byte_ns, math.ceil(price)),
@@ -105,7 +105,7 @@ class Relaxation:
         limit: int,
         most: int,
     ) -> Bracket:
-        """The bound is concave and piecewise linear in the price: go where its tangents meet."""
+        """Find the best price, where the concave, piecewise linear bound's tangents meet."""
         over = under = probe(Fraction(0))
         price = Fraction(1 + sum(task.host_ns for task in self._problem.tasks), max(1, most))
         while price_and_usage(under)[1] > limit:

@@ -48,7 +48,7 @@ def overflows(problem: Problem, plan: Plan) -> bool:
 
 
 def first_fit(problem: Problem, wanted: Mask, reserves: Sequence[int]) -> list[int] | None:
-    """In order, each wanted task on the chip in use, or the next with room, or else the host.
+    """Put each wanted task, in order, on the chip in use, the next with room, or the host.
 
     Tasks that can't be on the host choose before the others.
     """

@@ -25,7 +25,7 @@ class Answer(NamedTuple):
 
 
 class _Interruptible(cp_model.CpSolver):
-    """Left to itself, CP-SAT takes Ctrl-C as the end of its search, and compiling goes on."""
+    """A solver that lets Ctrl-C through. CP-SAT's own would end its search and go on."""
 
     def solve(self, model: cp_model.CpModel, solution_callback: Any = None) -> Any:
         self.parameters.catch_sigint_signal = False
@@ -38,7 +38,7 @@ class _Interruptible(cp_model.CpSolver):
 
 
 def new_solver(work: float) -> cp_model.CpSolver:
-    """One worker and a limit on work, not time, so that every machine gives the same answer."""
+    """Make a solver with one worker and a limit on work, so that all machines answer alike."""
     solver = _Interruptible()
     solver.parameters.num_workers = 1
     solver.parameters.max_deterministic_time = work
@@ -47,7 +47,7 @@ def new_solver(work: float) -> cp_model.CpSolver:
 
 
 class Model:
-    """The `free` tasks choose `among` their devices, and the others keep those of `current`.
+    """A CP-SAT model: `free` tasks choose `among` their devices, and others keep `current`'s.
 
     Of a chip's activations it knows only the largest task's, unless `reserves` says more. So with
     every task free, no reserves and all devices, its bound holds for every plan.
@@ -104,7 +104,7 @@ class Model:
         return self._current[one] == self._current[other]
 
     def _any(self, conditions: Iterable[Bit]) -> Bit:
-        """At least each of `conditions`, and at least 0. Being minimized, it is no more."""
+        """A variable of at least 0 and each of `conditions`. Being minimized, it is no more."""
         known, open_ones = 0, []
         for condition in conditions:
             if isinstance(condition, int):
@@ -146,7 +146,7 @@ class Model:
         return self._any(self._on(task, chip) for task in tasks)
 
     def launch_along(self, path: Sequence[int]) -> None:
-        """A launch each time `path` enters a chip: a floor for a chain, a ceiling for an order."""
+        """Charge a launch at each entry of `path`: a floor for a chain, a ceiling for an order."""
         if not self._counts_launches:
             return
         entering = [
@@ -163,7 +163,7 @@ class Model:
         self._model.add(self._launches >= _sum(used))
 
     def launch_exactly(self) -> None:
-        """Each task gets its segment's number, or on the host that of the last before it."""
+        """Count launches exactly, numbering each task by its segment or the last before it."""
         if not self._counts_launches:
             return
         problem, model = self._problem, self._model

@@ -45,7 +45,7 @@ class NoPlan:
 
 
 def solve(problem: Problem, work: float = WORK) -> Solution | NoPlan:
-    """With no `work`, CP-SAT is left out unless nothing else finds a plan."""
+    """Find the best plan. With no `work`, CP-SAT is left out unless nothing else finds one."""
     problem = with_ties_closed(problem)
     if _is_plainly_infeasible(problem):
         return NoPlan(is_proven=True)
@@ -95,7 +95,7 @@ def _is_plainly_infeasible(problem: Problem) -> bool:
 
 
 def _cut_along_chains(incumbent: Incumbent, relaxation: Relaxation, on_npu: Mask) -> Probe:
-    """Each cut's coloring shows the chain along which the next one charges launches."""
+    """Cut repeatedly, each time charging launches along the chain that the last cut showed."""
     tried = [on_npu]
     for _ in range(_CHAINS):
         relaxation.chains = [critical_chain(incumbent.problem, tried[-1])]
@@ -150,7 +150,7 @@ def _brackets(problem: Problem, relaxation: Relaxation, free: Probe) -> Iterator
 
 
 def _mixes(problem: Problem, over: Probe, under: Probe, pool: int) -> Iterator[Mask]:
-    """One cut up to a point in the order and the other after it, holding as much as fits."""
+    """Splice two cuts at the point in the order where the result holds as much as fits."""
     if not under.held_bytes <= pool < over.held_bytes:
         return
     count, more, less = len(problem.tasks), over.on_npu, under.on_npu

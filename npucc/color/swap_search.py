@@ -77,7 +77,7 @@ def exchanged(
 
 
 def _kinds(problem: Problem, plan: Plan) -> dict[_Kind, list[int]]:
-    """The tasks that share no weight and no tie, by what moving them would do."""
+    """Group the tasks that share no weight and no tie by what moving them would do."""
     held = defaultdict[int, int](int)
     bound = {task for tie in problem.ties for task in tie}
     for nbytes, users in problem.holdings:

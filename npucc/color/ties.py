@@ -10,7 +10,7 @@ from npucc.color.problem import Problem
 
 
 def with_ties_closed(problem: Problem) -> Problem:
-    """Ties that overlap become one, and their tasks keep only the devices that all may have."""
+    """Merge ties that overlap, and leave their tasks only the devices that all may have."""
     if not problem.ties:
         return problem
     sets: UnionFind[int] = UnionFind()

@@ -13,7 +13,7 @@ _SHOWN_PATTERNS = 2
 
 
 def module_pattern(modules: Iterable[str]) -> str:
-    """`layers.0.mlp` to `layers.27.mlp` as `layers.{0..27}.mlp`."""
+    """Shorten paths such as `layers.0.mlp` to `layers.27.mlp` into `layers.{0..27}.mlp`."""
     alike: dict[tuple[str, ...], list[list[str]]] = defaultdict(list)
     for module in dict.fromkeys(modules):
         parts = re.split(r"\b(0|[1-9][0-9]{0,8})\b", module)

@@ -54,7 +54,7 @@ class NodeReport(BaseModel):
 
     @property
     def bits(self) -> str:
-        """Such as w8a16."""
+        """Its precision, such as w8a16."""
         widths = (("w", self.weight_bits), ("a", self.activation_bits))
         return "".join(f"{letter}{bits}" for letter, bits in widths if bits)
 

@@ -26,14 +26,14 @@ class Names(NamedTuple):
 
 
 def captured_names(node: Node) -> list[str]:
-    """Its calls' FX names, and the modules that were dropped into it: an ONNX node is a module."""
+    """A node's FX names, and the modules that were dropped into it: an ONNX node is a module."""
     sites, own = node.origin.sites(with_dropped=True), {site.module for site in node.origin.sites()}
     names = [*(site.name for site in sites), *(s.module for s in sites if s.module not in own)]
     return list(dict.fromkeys(filter(None, names)))
 
 
 def names_of(node: Node, selector: str) -> Names:
-    """All that was folded away is walked through only if the selector asks for it."""
+    """The names that `selector` can match. Dropped calls are listed only if it asks for them."""
     if selector.startswith(_CAPTURED):
         return Names(
             "", "", (), [*captured_names(node), *(site.module for site in node.origin.sites())]
@@ -72,7 +72,7 @@ def matches_any(nodes: Sequence[Node], selector: str) -> bool:
 def select_indices(
     candidates: Sequence[Names], selector: str, or_captured: bool = False
 ) -> list[int]:
-    """A selector that matches nothing is an error: a silent no-op would mislead."""
+    """The positions that a selector matches. Matching nothing is an error, not a silent no-op."""
 
     def matching(spelt: str) -> list[int]:
         matches = _matcher(spelt)
@@ -93,7 +93,7 @@ def select_indices(
 
 
 def _nearest(selector: str, known: set[str]) -> str:
-    """A pattern is near the shortest names that hold its words."""
+    """Suggest names for a selector: the shortest that hold its words, or else the nearest."""
     words = re.findall(r"\w{2,}", selector.removeprefix("re:"))
     holding = sorted(
         (name for name in known if words and all(w in name for w in words)),
@@ -107,7 +107,7 @@ def _nearest(selector: str, known: set[str]) -> str:
 
 
 def _spellings(names: Names, selector: str) -> Iterable[str]:
-    """A module's path stands for all that is inside it."""
+    """Every string that a selector is tried on. A module's path stands for all inside it."""
     if selector.startswith(_CAPTURED):
         yield from filter(None, names.captured)
         return

@@ -12,7 +12,7 @@ from npucc_ir.tensors import Weight
 
 
 def anonymized(parsed: CapturedGraph) -> CapturedGraph:
-    """Custom operators keep their names only in a graph with values, which can still be run."""
+    """Replace names and paths. Custom operators keep theirs if the graph can still be run."""
     parsed = parsed.copy()
     program, graph = parsed.program, parsed.program.graph
     known: dict[str, dict[str, str]] = defaultdict(dict)

@@ -19,7 +19,7 @@ from npucc_ir.tensors import Weight
 
 
 def parse(source: str, config: Config, with_weights: bool) -> CapturedGraph:
-    """The plain forward call, also of a language model."""
+    """Capture a SOURCE's plain forward call, also if it is a language model."""
     if len(config.shapes) > 1:
         raise error(Code.BAD_OPTION, "a saved graph has one set of shapes: give --shapes once")
     load_plugins(config.plugin)

@@ -34,7 +34,7 @@ Noise = dict[Value, ConstantData | None]
 
 
 def redact(parsed: CapturedGraph) -> tuple[CapturedGraph, list[Diagnostic]]:
-    """With a note of whatever had to stay."""
+    """Return a copy without weights or inputs, and a note on the constants that had to stay."""
     parsed = replace(parsed.copy(), inputs=None)
     graph = parsed.program.graph
     # The call's own signature holds its plain arguments, and arrays among them.
@@ -104,7 +104,7 @@ class _Trial:
         return True
 
     def _noise_for(self, value: Value) -> ConstantData | None:
-        """Equal literals get equal noise, since folds merge them."""
+        """Make noise for a literal. Equal literals get equal noise, since folds merge them."""
         if (key := identity(value)) not in self._noise:
             is_real = value.dtype.is_float or value.dtype.is_complex
             draws = self._random.random(value.shape)

@@ -25,7 +25,7 @@ class Symptom:
 
     @property
     def needs_values(self) -> bool:
-        """The stages after coloring do."""
+        """Whether the diagnostic needs weights and inputs, as those after coloring do."""
         return self.code[1] > "2"
 
     def seen_in(self, parsed: CapturedGraph) -> Diagnostic | None:
@@ -44,7 +44,7 @@ class Symptom:
 def reduce(
     whole: CapturedGraph, symptom: Symptom, on_shrunk: Callable[[int], object]
 ) -> tuple[CapturedGraph, Diagnostic]:
-    """No one node of the result can go. What it reads of the rest becomes its inputs."""
+    """Shrink a graph to a minimal one with the symptom. Values of removed nodes become inputs."""
     if symptom.needs_values:
         NirSource(whole).require_values()
     tried = whole if symptom.needs_values else replace(whole, inputs=None)

@@ -26,7 +26,7 @@ from npucc_targets.schema import Target
 
 
 class Compiled(NamedTuple):
-    """By entry point, the first being the main one: its report, and what its coloring rests on."""
+    """What a compile gives: by entry point, main one first, a report and its coloring's grounds."""
 
     reports: dict[str, Report]
     grounds: dict[str, Callable[[], Grounds]]

@@ -32,7 +32,7 @@ class ShapeVariants:
             ] = named
 
     def _input(self, name: str, shape: Shape) -> str:
-        """A shape without a name is the first input's."""
+        """The input that a shape of `--shapes` is for. One without a name is for the first."""
         name = name or next(iter(self._own), "")
         if name not in self._own:
             help = did_you_mean(name, self._own, "its inputs")
@@ -57,7 +57,7 @@ class ShapeVariants:
         return Call([each for _, each in arguments[:split]], dict(arguments[split:]))
 
     def fitted(self, variant: str, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Inputs of the example's or of any variant's size, cropped or repeated to this one's."""
+        """Crop or repeat inputs of the example's or any variant's size to this variant's."""
         wanted = self._shapes[variant]
         if not wanted:
             return arguments

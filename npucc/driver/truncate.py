@@ -12,7 +12,7 @@ from npucc_ir.graph import Value
 
 
 def truncate(program: Program, selectors: Sequence[str]) -> None:
-    """The result becomes a mapping from the values' names. State still carries over."""
+    """End a graph at the selected nodes. Its result becomes a mapping, and state carries over."""
     graph, signature = program.graph, program.signature
     nodes = graph.nodes
     ends: dict[Value, None] = {}

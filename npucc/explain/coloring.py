@@ -86,7 +86,7 @@ def operator_summary(report: Report) -> RenderableType:
 
 
 def overview(report: Report, everything: bool = False) -> Iterator[RenderableType]:
-    """One screen, however large the model, unless it is to show `everything`."""
+    """Summarize a coloring on one screen, unless it is to show `everything`."""
     yield from verdict(report)
     yield ""
     yield from _segments(report, len(report.segments) if everything else _SHOWN_SEGMENTS)
@@ -104,7 +104,7 @@ def overview(report: Report, everything: bool = False) -> Iterator[RenderableTyp
 
 
 def _segments(report: Report, most: int) -> Iterator[RenderableType]:
-    """If they are too many, the slowest, in their order."""
+    """Tabulate the segments in order. If they are too many, only the slowest."""
     numbered = list(enumerate(report.segments))
     numbered.sort(key=lambda pair: -(pair[1].compute_us + pair[1].transfer_us + pair[1].launch_us))
     yield table(
@@ -157,7 +157,7 @@ def _gain(blocker: Blocker, report: Report) -> str:
 
 
 def node_lines(report: Report) -> Iterator[RenderableType]:
-    """One line a node, unwrapped, so that it can be searched."""
+    """List the nodes, one unwrapped line each, so that they can be searched."""
     width = max((len(node.name) for node in report.nodes), default=0)
     for node in report.nodes:
         where = location(node.module, node.source)

@@ -76,7 +76,7 @@ def _side(report: Report) -> Side:
 
 
 def _by_identity(report: Report) -> dict[tuple[str, str, int], NodeReport]:
-    """Names and line numbers shift when a model is edited; a module's nth op of a kind doesn't."""
+    """Key nodes by module, op and count, which an edit of the model shifts less than names."""
     seen: Counter[tuple[str, str]] = Counter()
     found = {}
     for node in report.nodes:

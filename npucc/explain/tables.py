@@ -28,7 +28,7 @@ def device(name: str) -> Text:
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    """A header that ends in `>` aligns its column to the right. Blank headers give no header."""
+    """Make a table. A header that ends in `>` aligns right, and blank headers show none."""
     made = Table(
         box=box.SIMPLE_HEAD,
         show_header=any(headers),

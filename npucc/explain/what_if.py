@@ -53,7 +53,7 @@ class Case:
         return recolor(self.grounds)
 
     def reproduced(self) -> Case:
-        """As this version of npucc colors it, which is what its other answers compare with."""
+        """The case as this version of npucc colors it, which its other answers compare with."""
         if self.coloring.plan.cost_ns / 1e3 == self.report.summary.estimated_us:
             return self
         return Case.solved(self.grounds).noting(
@@ -62,7 +62,7 @@ class Case:
         )
 
     def unbound(self) -> Case:
-        """An entry point that follows the decode step has no freedom to ask about."""
+        """The case placed on its own: following the decode step leaves no freedom."""
         if not (inputs := self.grounds.inputs).given:
             return self.reproduced()
         freed = self.grounds._replace(inputs=inputs.model_copy(update={"given": {}}))
@@ -71,7 +71,7 @@ class Case:
         )
 
     def what_if(self, changes: Mapping[str, Any], assumed: Sequence[str]) -> Case:
-        """With the same graph and precisions. Pins and ties are added to those that it has."""
+        """Color the same graph and precisions under other options. Pins and ties are added."""
         graph, target, options, inputs, _ = self.grounds
         asked = Config.of(**changes)
         update = {name: getattr(asked, name) for name in changes if name != "target"}

@@ -38,7 +38,7 @@ class NodeInfo(BaseModel):
 
 
 class CacheInfo(BaseModel):
-    """It starts as zeros. Each call's `output` is the next one's `input`, in any entry point."""
+    """A cache. It starts as zeros, and each call's `output` is the next call's `input`."""
 
     input: str
     output: str
@@ -72,7 +72,7 @@ class Exported(BaseModel):
 
 
 def export_onnx(file: ArtifactFile, folder: Path, *, linear_as_matmul: bool = False) -> Exported:
-    """The manifest is written last, so a folder that has one is whole."""
+    """Write a model for each NPU segment. The manifest is last, and marks the folder whole."""
     views = {name: file.entry(name) for name in file.entry_names}
     on_npu = (
         n for v in views.values() for s, ns in v.segments() if s.device != HOST_NAME for n in ns

@@ -38,7 +38,7 @@ def rounded(w: Writer, x: str, encoding: Encoding) -> str:
 
 
 def table(w: Writer, held: Quantized) -> str:
-    """A bias, or any other constant that is no weight."""
+    """Write a bias, or any other constant that is no weight."""
     encoding = held.encoding
     if encoding.below is not None or encoding.above is not None:
         return w.array(held.real().numpy())
@@ -46,7 +46,7 @@ def table(w: Writer, held: Quantized) -> str:
 
 
 def weight(w: Writer, held: IntegerWeight, shape: Shape, transposed: bool) -> str:
-    """Only a matrix may be asked for `transposed`."""
+    """Write a weight's integers and their DequantizeLinear. Only a matrix may be `transposed`."""
 
     def stored(matrix: np.ndarray, as_int4: bool = False) -> str:
         return w.array(matrix.T if transposed else matrix, as_int4=as_int4)

@@ -31,7 +31,7 @@ def boundary(nodes: Sequence[Node]) -> tuple[list[Value], list[Value]]:
 
 
 def caches(nodes: Sequence[Node]) -> dict[str, Value]:
-    """By the name of the model's input for each. Its output has `updated` of that name."""
+    """The caches that nodes use, by the name of the model's input for each."""
     operands = (value for node in nodes for value in node.operands)
     return {f"cache.{v.data.name}": v for v in operands if isinstance(v.data, State)}
 

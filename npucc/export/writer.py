@@ -21,7 +21,7 @@ Array = NDArray[Any]
 
 
 class Writer:
-    """If `data` is given, large constants stream into that file, which is named `data_name`."""
+    """Builds an ONNX model. If `data` is given, large constants stream into that file."""
 
     def __init__(self, is_quantized: bool, data: IO[bytes] | None, data_name: str) -> None:
         self.is_quantized = is_quantized
@@ -38,7 +38,7 @@ class Writer:
         self._constants: dict[tuple[Any, ...], str] = {}
 
     def dtype(self, dtype: DType) -> DType:
-        """16-bit floats are widened, as few compilers take them. Codes stand for float32."""
+        """The type that is written: float32 for codes, and for 16-bit floats, which few take."""
         return DType.F32 if dtype.is_float and (dtype.bits < 32 or self.is_quantized) else dtype
 
     def code(self, dtype: DType) -> int:
@@ -75,7 +75,7 @@ class Writer:
         return name
 
     def array(self, array: Array, *, as_int4: bool = False) -> str:
-        """Equal constants are stored once."""
+        """Add a constant, and return its name. Equal constants are stored once."""
         code, shape = helper.np_dtype_to_tensor_dtype(array.dtype), array.shape
         if as_int4:
             nibbles = np.append(array.reshape(-1), np.zeros(array.size % 2, np.int8)) & 15

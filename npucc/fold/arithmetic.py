@@ -75,7 +75,7 @@ def reciprocal_to_divide(b: Rewriter, op: ops.Mul, *factors: Value) -> Replaceme
 
 @rule(ops.Opaque)
 def extreme_without_index(b: Rewriter, op: ops.Opaque, *operands: Value) -> Replacement:
-    """`x.max(dim).values` needs no argmax."""
+    """Replace `x.max(dim).values`, which needs no argmax, by a reduction."""
     reductions = {"aten::max.dim": ops.ReduceMax, "aten::min.dim": ops.ReduceMin}
     if op.target not in reductions or b.root.results[1].is_used or not operands[0].rank:
         return None

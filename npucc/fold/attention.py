@@ -23,7 +23,7 @@ _MAX_STEPS = 6
 
 
 def _before_zeroing(weights: Value) -> Value | None:
-    """`where(isnan(w), 0, w)` is how exporters spell SDPA's zeros for a query that sees no key."""
+    """Look through `where(isnan(w), 0, w)`, which exporters write for SDPA's blind queries."""
     if (choice := made_by(weights, ops.Where)) is None or not weights.has_one_user:
         return None
     condition, fill, kept = choice.operands
@@ -127,7 +127,7 @@ def _unrepeated_heads(b: Rewriter, repeated: Value) -> Value | None:
 def grouped_attention(
     b: Rewriter, op: ops.Attention, q: Value, k: Value, v: Value, *mask: Value
 ) -> Replacement:
-    """`repeat_kv` needs no copy."""
+    """Drop `repeat_kv`: attention can share key heads without a copy."""
     keys = _unrepeated_heads(b, k)
     values = keys and _unrepeated_heads(b, v)
     return (

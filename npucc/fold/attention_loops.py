@@ -33,7 +33,7 @@ def _laid_end_to_end(b: Rewriter, pieces: list[Value]) -> tuple[Value, list[int]
 
 @rule(ops.Concat)
 def attention_loop(b: Rewriter, op: ops.Concat, *parts: Value) -> Replacement:
-    """Attention over each window or image in turn is one op with a range for each."""
+    """Merge a loop of attention over windows or images into one op with a range for each."""
     results = []
     for part in parts:
         while part.has_one_user and (move := made_by(part, ops.Transpose, ops.Reshape)):

@@ -100,7 +100,7 @@ def _is_row_max(x: Value, subtracted: Value) -> bool:
 
 
 def _scores_first(*terms: Value) -> tuple[Value, Value] | None:
-    """Of two terms, the scores are the one that leads to a matrix product."""
+    """Order two terms so that the scores, which lead to a matrix product, come first."""
     for scores, other in either_order(*terms):
         is_whole = np.broadcast_shapes(scores.shape, other.shape) == scores.shape
         if is_whole and _leads_to_product(scores, _MAX_STEPS // 2):
@@ -129,7 +129,7 @@ def trace_scores(value: Value) -> Scores | None:
 
 
 def _still_absorbing(b: Rewriter, term: Value) -> Value:
-    """The lowest float16 swallows an ordinary score in float16, but wouldn't in float32."""
+    """A fill that still swallows a score in a wider type, as the lowest float16 does in its own."""
     choice = made_by(before_broadcast(term), ops.Where) if term.dtype is DType.F16 else None
     widened = {0: 0, torch.finfo(torch.float16).min: torch.finfo(torch.float32).min}
     fills = [scalar(each) for each in choice.operands[1:]] if choice else []

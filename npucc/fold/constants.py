@@ -32,13 +32,13 @@ def constant_folding(b: Rewriter, op: ops.Op, *operands: Value) -> Replacement:
 
 
 def _dequantizes(op: ops.Op, *operands: Value) -> bool:
-    """A weight that is stored as integers must become a constant to be quantized as a weight."""
+    """Whether a cast reads an integer weight, which must become a constant to be quantized."""
     return isinstance(op, ops.Cast) and operands[0].dtype.is_integer and operands[0].literal is None
 
 
 @rule(ops.Binary, ops.Logic, ops.Where, fuses=False)
 def implicit_broadcast(b: Rewriter, op: ops.Op, *operands: Value) -> Replacement:
-    """An operand needn't be repeated along an axis where the op would broadcast it."""
+    """Drop the repetition of an operand along an axis where the op would broadcast it."""
     if all(operand.is_constant for operand in operands):
         return None
     for index, operand in enumerate(operands):

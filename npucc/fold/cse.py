@@ -10,7 +10,7 @@ from npucc_ir.tensors import Derived, Literal
 
 
 def merge_duplicates(graph: Graph) -> bool:
-    """Returns whether any nodes were merged."""
+    """Merge equal nodes and constants, and return whether any nodes were merged."""
     _merge_constants(graph)
     first: dict[Hashable, Node] = {}
     merged = False

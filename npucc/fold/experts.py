@@ -36,7 +36,7 @@ def _dispatch_giving(value: Value, index: int) -> Node | None:
 
 @rule(ops.Opaque)
 def moe_dispatch(b: Rewriter, op: ops.Opaque, *operands: Value) -> Replacement:
-    """A sort of expert ids, whose result is counted by expert."""
+    """Fold a sort of expert ids, whose result is counted by expert, into a dispatch."""
     if op.label != "aten::sort" or decode_arguments(op, operands).get("descending"):
         return None
     ids, sorted_ids = operands[0], b.root.result
@@ -58,7 +58,7 @@ def moe_offsets(b: Rewriter, op: ops.Opaque, *operands: Value) -> Replacement:
 
 @rule(ops.Opaque)
 def moe_tokens(b: Rewriter, op: ops.Opaque, *operands: Value) -> Replacement:
-    """`order // k`, the token of each routed row, is a look-up and needs no wide division."""
+    """Replace `order // k`, the token of each routed row, by a look-up without wide division."""
     if op.label != "aten::floor_divide" or not _dispatch_giving(operands[0], 1):
         return None
     divisor = decode_arguments(op, operands)["other"]

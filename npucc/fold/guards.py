@@ -28,7 +28,7 @@ class _Pieces:
 
 
 def propagate_guards(graph: Graph) -> bool:
-    """Returns whether anything changed."""
+    """Replace each guarded value by its constant, and return whether anything changed."""
     changed = False
     pieces: dict[Value, _Pieces] = {}
     for guard in [node for node in graph.nodes if node.op.is_guard]:

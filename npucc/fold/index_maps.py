@@ -62,7 +62,7 @@ class Rearrangement:
 
     @property
     def key(self) -> Hashable:
-        """Equal for rearrangements that are spelled alike, on whichever tensors."""
+        """A key that is equal for rearrangements spelled alike, on whichever tensors."""
         place = {value: index for index, value in enumerate(self.members)}
 
         def spelling(value: Value) -> Hashable:

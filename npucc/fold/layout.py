@@ -35,7 +35,7 @@ def _long_axes(value: Value) -> list[int]:
 
 @rule(ops.Transpose, fuses=False)
 def transposes_around_unit_axes(b: Rewriter, op: ops.Transpose, x: Value) -> Replacement:
-    """A reshape that only adds or drops axes of size 1 doesn't keep two transposes apart."""
+    """Merge two transposes around a reshape that only adds or drops axes of size 1."""
     middle = before_reshape(x)
     inner = made_by(middle, ops.Transpose)
     if not inner or [n for n in x.shape if n != 1] != [n for n in middle.shape if n != 1]:
@@ -77,7 +77,7 @@ def slice_of_concat(b: Rewriter, op: ops.Slice, x: Value) -> Replacement:
 
 @rule(ops.Slice, fuses=False)
 def whole_parts_of_concat(b: Rewriter, op: ops.Slice, x: Value) -> Replacement:
-    """Filling a buffer piece by piece leaves a slice of the last concatenation in each."""
+    """Replace a slice of whole parts by those parts, as filling a buffer in pieces leaves."""
     joined = made_by(x, ops.Concat)
     if not joined or (joined.op.axis, op.step) != (op.axis, 1) or len(joined.operands) > 3:
         return None
@@ -93,7 +93,7 @@ def _is_read_once(value: Value) -> bool:
 
 @rule(ops.Concat, fuses=False)
 def concat_chain(b: Rewriter, op: ops.Concat, *parts: Value) -> Replacement:
-    """Only the last of a chain is rewritten, so that a long one takes linear time."""
+    """Flatten nested concatenations, starting from the last so that it takes linear time."""
     if any(user.op == op or isinstance(user.op, ops.Slice) for user in b.root.users):
         return None
     flat, waiting = [], list(reversed(parts))
@@ -108,7 +108,7 @@ def concat_chain(b: Rewriter, op: ops.Concat, *parts: Value) -> Replacement:
 
 @rule(ops.Concat, fuses=False)
 def rejoined_pieces(b: Rewriter, op: ops.Concat, *parts: Value) -> Replacement:
-    """Pieces of one tensor, put back together as they were."""
+    """Drop a concatenation that puts the pieces of one tensor back as they were."""
     slices = [made_by(before_reshape(part), ops.Slice) for part in parts]
     whole = slices[0].x if slices[0] else None
     if whole is None or not all(piece and piece.x is whole for piece in slices):
@@ -149,7 +149,7 @@ def concat_of_transposes(b: Rewriter, op: ops.Concat, *parts: Value) -> Replacem
 
 @rule(ops.GatherNd, fuses=False)
 def static_gather(b: Rewriter, op: ops.GatherNd, x: Value, *indices: Value) -> Replacement:
-    """Known positions need one axis only, and evenly spaced ones are a slice."""
+    """Simplify a gather at known positions to one axis, and evenly spaced ones to a slice."""
     arrays = [index.literal for index in indices if index.literal is not None]
     sizes = x.shape[op.axis : op.axis + len(indices)]
     if x.is_constant or len(arrays) != len(indices) or not b.root.result.type.elements:

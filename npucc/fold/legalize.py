@@ -81,7 +81,7 @@ def gather_on_last_axis(b: Rewriter, op: ops.Gather, x: Value, index: Value) -> 
 def known_span_scatter(
     b: Rewriter, op: ops.Op, x: Value, mask: Value, source: Value
 ) -> Replacement:
-    """With a constant mask, the result is runs of rows from `x` and from the source."""
+    """Rewrite a scatter under a constant mask as runs of rows from `x` and from the source."""
     array = static_array(b, mask)
     if array is None or not x.type.elements:
         raise Declined("the mask is only known at run time")
@@ -106,7 +106,7 @@ def known_span_scatter(
 
 @legalizes(ops.Opaque)
 def known_index_add(b: Rewriter, op: ops.Opaque, *operands: Value) -> Replacement:
-    """With constant positions, each place gathers its first addend, then its second, and so on."""
+    """Rewrite `index_add` at constant positions as gathers: first addends, then second ones."""
     if op.target != "aten::index_add.default" or min(each.rank for each in operands) == 0:
         return None
     (x, index, source), how = operands, decode_arguments(op, operands)
@@ -149,7 +149,7 @@ def matmul_on_fewer_axes(b: Rewriter, op: ops.Matmul, x: Value, y: Value) -> Rep
 def patch_embedding(
     b: Rewriter, op: ops.Conv, x: Value, weight: Value, *bias: Value
 ) -> Replacement:
-    """Windows that don't overlap are rows of a matrix."""
+    """Rewrite a convolution whose windows don't overlap as a linear layer on their rows."""
     batch, channels, *counts = b.root.result.shape
     kernel, axes = weight.shape[2:], len(counts)
     is_tiled = all(n == 1 or k == s for n, k, s in zip(counts, kernel, op.stride, strict=True))

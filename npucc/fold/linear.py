@@ -62,7 +62,7 @@ def layer_bias(b: Rewriter, op: ops.Add, *terms: Value) -> Replacement:
 
 @rule(ops.Mul)
 def layer_scale(b: Rewriter, op: ops.Mul, *factors: Value) -> Replacement:
-    """A gain for each channel: a frozen batch norm, or layer scale."""
+    """Fold a gain for each channel, a frozen batch norm or layer scale, into its layer."""
     for x, scale in either_order(*factors):
         if scale.is_constant and (found := _layer(x)) and along_axis(scale, x, found[1]):
             if found[0].operands[1].has_one_user:
@@ -75,7 +75,7 @@ def layer_scale(b: Rewriter, op: ops.Mul, *factors: Value) -> Replacement:
 def whole_patch_conv(
     b: Rewriter, op: ops.Conv, x: Value, weight: Value, *bias: Value
 ) -> Replacement:
-    """A kernel as large as its input, as in a patch embedding over packed patches, is linear."""
+    """Rewrite a convolution whose kernel is as large as its input as a linear layer."""
     if (
         x.shape[1:] != weight.shape[1:]
         or any(op.padding)
@@ -88,7 +88,7 @@ def whole_patch_conv(
 
 @rule(ops.Gather)
 def gather_to_embedding(b: Rewriter, op: ops.Gather, table: Value, ids: Value) -> Replacement:
-    """ONNX has no operator of its own for it, and PyTorch code may write `table[ids]`."""
+    """Recognize an embedding in a gather, as ONNX and `table[ids]` spell it."""
     is_table = table.is_constant and table.rank == 2 and table.dtype.is_float
     if op.axis or not is_table or ids.is_constant or ids.dtype.bits < 32:
         return None

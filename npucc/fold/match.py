@@ -58,7 +58,7 @@ def scalar(value: Value) -> float | None:
 
 
 def near(number: float | None, expected: float) -> bool:
-    """As near as a constant that someone typed with six digits."""
+    """Whether a number is as near `expected` as a constant typed with six digits."""
     return number is not None and math.isclose(number, expected, rel_tol=5e-6)
 
 

@@ -61,7 +61,7 @@ def _sole_norm(value: Value) -> Call[ops.RmsNorm | ops.LayerNorm] | None:
 
 @rule(ops.Cast)
 def norm_upcast(b: Rewriter, op: ops.Cast, normed: Value) -> Replacement:
-    """The norm's kernel computes in 32 bits anyway."""
+    """Drop the casts around a norm, whose kernel computes in 32 bits anyway."""
     norm = _sole_norm(normed)
     widened = made_by(norm.x, ops.Cast) if norm else None
     if not norm or not widened or widened.x.dtype is not op.dtype or not op.dtype.is_float:

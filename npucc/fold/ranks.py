@@ -19,7 +19,7 @@ def _sizes(shape: Shape, groups: list[list[int]]) -> Shape:
 
 @legalizes(ops.Transpose)
 def transpose_in_steps(b: Rewriter, op: ops.Transpose, x: Value) -> Replacement:
-    """Any permutation is a series of rank-4 ones, each of which brings one run of axes forward."""
+    """Split a transpose into rank-4 ones, each of which brings one run of axes forward."""
     if x.rank <= 4:
         return None
     shape = x.shape
@@ -38,7 +38,7 @@ def transpose_in_steps(b: Rewriter, op: ops.Transpose, x: Value) -> Replacement:
 
 @legalizes(ops.Elementwise, ops.Expand)
 def merged_broadcast_axes(b: Rewriter, op: ops.Op, *operands: Value) -> Replacement:
-    """Neighbouring axes along which the same operands are broadcast act as one."""
+    """Merge neighbouring axes along which the same operands are broadcast."""
     shape = b.root.result.shape
     padded = [(1,) * (len(shape) - x.rank) + x.shape for x in operands]
     axes = [axis for axis, size in enumerate(shape) if size != 1]
@@ -55,7 +55,7 @@ def merged_broadcast_axes(b: Rewriter, op: ops.Op, *operands: Value) -> Replacem
 
 @legalizes(ops.Slice, ops.Concat, ops.AxisNormalizing, ops.Reduce)
 def merged_bystander_axes(b: Rewriter, op: ops.Op, *operands: Value) -> Replacement:
-    """An op along one axis needs only three: those before it, itself, and those after it."""
+    """Reduce an op along one axis to three axes: those before it, itself, and those after it."""
     axes = op.axes if isinstance(op, ops.Reduce) else (vars(op)["axis"],)
     first, stop, rank = axes[0], axes[-1] + 1, operands[0].rank
     groups = [list(range(first)), list(range(first, stop)), list(range(stop, rank))]

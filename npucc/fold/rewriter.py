@@ -62,7 +62,7 @@ class Rewriter(Builder):
         self.context = context
 
     def remembered(self, key: Hashable, compute: Callable[[], T]) -> T:
-        """Layers repeat, so an analysis that depends only on `key` is done once."""
+        """Compute an analysis once for each `key`, since layers repeat."""
         if key not in self.context.memo:
             self.context.memo[key] = compute()
         result: T = self.context.memo[key]
@@ -88,7 +88,7 @@ def rule(*roots: type[Op], fuses: bool = True) -> Callable[[Callable[..., Replac
 
 
 def apply_rules(graph: Graph, rules: Sequence[Rule], context: FoldContext) -> bool:
-    """Returns whether anything changed. Where several rules match, the first in `rules` fires."""
+    """Apply rules until none fires, the first match winning. Returns whether any fired."""
     by_root: dict[type[Op], list[Rule]] = {}
     work = deque(graph.nodes)
     waiting = set(work)
@@ -118,7 +118,7 @@ def apply_rules(graph: Graph, rules: Sequence[Rule], context: FoldContext) -> bo
 def _attempt(
     graph: Graph, rule: Rule, node: Node, context: FoldContext
 ) -> tuple[list[Node], list[Node]] | None:
-    """If the rule fires: the nodes that it made, and those whose operands it changed."""
+    """Try a rule. If it fires, return the nodes that it made and those whose operands changed."""
     b = Rewriter(graph, node, context)
     try:
         replacement = rule.rewrite(b, node.op, *node.operands)

@@ -22,7 +22,7 @@ def _doublings(size: int) -> list[int]:
 
 @legalizes(ops.Opaque)
 def cumsum_by_doubling(b: Rewriter, op: ops.Opaque, *operands: Value) -> Replacement:
-    """Shifted sums. A product with a triangle of ones would spread an infinity backwards."""
+    """Rewrite a cumulative sum as shifted sums. A triangle of ones would spread infinities."""
     if op.target != "aten::cumsum.default" or not b.root.result.dtype.is_float:
         return None
     x, dtype = operands[0], b.root.result.dtype
@@ -39,7 +39,7 @@ def cumsum_by_doubling(b: Rewriter, op: ops.Opaque, *operands: Value) -> Replace
 
 @legalizes(ops.Opaque)
 def triangular_solve_by_blocks(b: Rewriter, op: ops.Opaque, *operands: Value) -> Replacement:
-    """The inverse of [[A, 0], [C, B]] has -inv(B) C inv(A) in its corner. Blocks double."""
+    """Rewrite a triangular solve as products, inverting [[A, 0], [C, B]] in blocks that double."""
     if op.target != "aten::linalg_solve_triangular.default":
         return None
     (matrix, right), how = operands, decode_arguments(op, operands)

@@ -22,7 +22,7 @@ from npucc_ir.types import Shape
 
 @dataclass(frozen=True)
 class DeclaredInput:
-    """A dimension is a size, or the name of a dynamic one. Without `dims` even the rank is open."""
+    """A file's declared input: each dimension a size or a name, and the rank perhaps open."""
 
     name: str
     dtype: torch.dtype
@@ -45,7 +45,7 @@ class DeclaredInput:
 
 
 class FileModel(nn.Module):
-    """`place` is the module path and source of the node that is running."""
+    """A module that runs a file's graph. `place` is the path and source of the running node."""
 
     def __init__(self, input_names: Sequence[str], declared: Sequence[DeclaredInput]) -> None:
         super().__init__()
@@ -55,7 +55,7 @@ class FileModel(nn.Module):
         self.train(False)
 
     def hold(self, name: str, tensor: Tensor, *, is_learned: bool, is_saved: bool = True) -> None:
-        """A file's names needn't be identifiers, so they go straight into the module's tables."""
+        """Keep a tensor as a parameter or buffer. Its name needn't be an identifier."""
         parameters, buffers, unsaved = tables(self)
         if is_learned:
             parameters[name] = nn.Parameter(tensor, requires_grad=False)
@@ -118,7 +118,7 @@ class FileModel(nn.Module):
 
 
 def made_up(declared: DeclaredInput, shape: Shape, generator: torch.Generator) -> Tensor:
-    """Ones are valid as token ids, token types, lengths and masks alike."""
+    """Make up an input. Integers are ones, which are valid as ids, lengths and masks alike."""
     require_sane_shape(shape, f"input {declared.name}")
     if declared.dtype.is_floating_point:
         return torch.randn(shape, generator=generator).to(declared.dtype)

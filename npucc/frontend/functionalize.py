@@ -81,7 +81,7 @@ class Slot:
         )
 
     def strided_view(self, layout: Layout) -> Slot:
-        """`as_strided` addresses the storage, which a graph hasn't: pick elements by index."""
+        """Take an `as_strided` view by index, since a graph has no storage to address."""
         root = self.root
         element_at = torch.full((max(root.layout.extent, layout.extent),), -1)
         numbers = torch.arange(math.prod(root.layout.shape)).view(root.layout.shape)

@@ -119,7 +119,7 @@ def _unread_results(node: fx.Node) -> tuple[int, ...]:
 
 
 def _count_macs(node: fx.Node, operator: OpOverload) -> int:
-    """Matrix work left on the host counts too, or the NPU's share would flatter."""
+    """Count an opaque call's matrix work, without which the NPU's share would flatter."""
     if operator is torch.ops.aten.linalg_solve_triangular.default:  # the counter lacks it
         return elements_of(node) * layout_of(node.all_input_nodes[0]).shape[-1] // 2
     counter = FlopCounterMode(display=False)

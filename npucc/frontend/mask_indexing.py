@@ -16,14 +16,14 @@ aten = torch.ops.aten
 
 
 def index(r: Recorder, x: Tensor, indices: Any) -> Any:
-    """Only a mask decides the result's shape, so `x` itself needs no value."""
+    """Record `x[indices]`. Only a mask decides the result's shape, so `x` needs no value."""
     return r.compute(aten.index.Tensor, _by_position(r, x, indices), {})
 
 
 def index_put(
     r: Recorder, x: Tensor, indices: Any, values: Tensor, accumulate: bool = False
 ) -> Any:
-    """Values with a row for each place that a mask selects fix how many it does select."""
+    """Record `x[indices] = values`. Values with a row for each masked place fix their number."""
     given = [each for each in indices if each is not None]
     if len(given) == 1 and _is_mask(given[0]) and values.dim() == x.dim() - given[0].dim() + 1:
         axis = next(axis for axis, each in enumerate(indices) if each is not None)

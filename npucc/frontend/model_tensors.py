@@ -174,7 +174,7 @@ def _is_new_state(before: Any, now: Any) -> bool:
 
 
 def _role_by_content(tensor: Tensor) -> Role:
-    """Integers, scalars and masks are structure. Any other float tensor may have been learned."""
+    """Guess a tensor's role: integers, scalars and masks are structure, and the rest weights."""
     if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.numel() <= 1:
         return Role.STRUCTURE
     if tensor.dim() >= 2 and tensor.is_floating_point() and tensor.element_size() > 1:

@@ -166,7 +166,7 @@ class Recorder(TorchDispatchMode):
         return [view(node, index) for index, node in enumerate(nodes)]
 
     def _reshaping_view(self, x: Tensor, size: Any) -> Any:
-        """Recorded as `reshape`, so that the graph holds for any strides."""
+        """Record a view as `reshape`, so that the graph holds for any strides."""
         layout = self.trace.infer(aten.reshape.default, (self.proxy(x).slot.layout, size), {})
         return self._view(aten.reshape.default, (x, size), {}, layout)
 
@@ -231,7 +231,7 @@ class Recorder(TorchDispatchMode):
         return self.wrap(self.trace.constant(tensor.clone()))
 
     def _truth(self, x: Tensor) -> bool:
-        """Guard only whether it is zero, not its value."""
+        """Read a tensor's truth, guarding only whether it is zero."""
         node = self.node(x)
         truth = node if x.dtype is torch.bool else self.trace.call(aten.ne.Scalar, node, 0)
         return bool(self.trace.read(truth))
@@ -267,7 +267,7 @@ class Recorder(TorchDispatchMode):
         raise self.refusal(f"{func.name()} can't be captured", "use plain PyTorch operators here")
 
     def _cond(self, predicate: Tensor, if_true: Any, if_false: Any, operands: Any) -> Any:
-        """Both branches are recorded, and the predicate picks a result at run time."""
+        """Record both branches of `torch.cond`, and let the predicate pick a result at run time."""
         newest, writes = next(reversed(self.trace.graph.nodes)), len(self._written)
         with self:
             results = if_true(*operands), if_false(*operands)
@@ -285,7 +285,7 @@ class Recorder(TorchDispatchMode):
 
 @cache
 def _functional_variant(func: OpOverload) -> OpOverload | None:
-    """`add` for `add_` and for `add.out`: the overload that takes the same arguments."""
+    """The overload without mutation that takes the same arguments: `add` for `add_`."""
 
     def parameters(overload: OpOverload) -> list[tuple[str, str]]:
         return [(a.name, str(a.type)) for a in schema(overload).arguments if not a.is_out]

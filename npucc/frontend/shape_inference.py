@@ -15,7 +15,7 @@ _RECURRENT = {getattr(torch.ops.aten, n).input for n in ("lstm", "gru", "rnn_tan
 
 
 class Layout(NamedTuple):
-    """Strides matter: they decide whether `reshape` or `contiguous` gives an alias or a copy."""
+    """A tensor's type, shape and strides, which decide whether `reshape` aliases or copies."""
 
     dtype: torch.dtype
     shape: Shape
@@ -87,7 +87,7 @@ def _plain(operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _recurrent(operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The meta kernel loops over time. One step tells as much."""
+    """Infer a recurrent layer's layouts from one step, since its meta kernel loops over time."""
     x, *rest = args
     time = 1 if args[-1] is True else 0  # batch_first
     outputs, *states = operator(x.narrow(time, 0, 1), *rest, **kwargs)

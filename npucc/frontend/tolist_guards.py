@@ -67,7 +67,7 @@ def _is_only_searched(code: CodeType, offset: int) -> bool:
 
 
 def _locals_named(step: dis.Instruction) -> Sequence[str]:
-    """From Python 3.13 on, one instruction may name two."""
+    """The locals that an instruction names. From Python 3.13 on, there may be two."""
     return step.argval if isinstance(step.argval, tuple) else (step.argval,)
 
 

@@ -49,7 +49,9 @@ def bind_arguments(operator: OpOverload, args: Any, kwargs: Any) -> dict[str, An
 
 
 class Trace:
-    """Node metadata: `layout`, `module` and `line`; `source` on leaves; `weighted` if it depends
+    """The FX graph that is being recorded.
+
+    Node metadata: `layout`, `module` and `line`; `source` on leaves; `weighted` if it depends
     on weights; `checks_shape` if only running it gave its layout.
 
     A call that writes to arguments stands for one that writes to copies and returns those too.
@@ -130,7 +132,7 @@ class Trace:
     def _call_for_real(
         self, operator: OpOverload, args: Any, kwargs: Any, failure: Exception
     ) -> Any:
-        """The shapes depend on data, or there is no shape-only kernel, or the call is bad."""
+        """Record a call by running it: its shapes depend on data, or it has no meta kernel."""
         is_dynamic, earlier = torch.Tag.dynamic_output_shape in operator.tags, self.failure
         try:
             real = map_nested((args, kwargs), fx.Node, self.value)

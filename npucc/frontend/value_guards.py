@@ -54,7 +54,7 @@ class ValueReads(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _text(self, func: Any, tensor: Tensor, *spec: str) -> Any:
-        """A size in a string may be a cache key, so it is guarded. A debugging print is not."""
+        """Show a tensor. A size in a string may be a cache key, and is guarded; a print is not."""
         proxy = self._recorder.proxy(tensor)
         is_size = not tensor.is_floating_point() and tensor.numel() <= _TEXT_ELEMENTS
         if is_size and not proxy.slot.node.meta["weighted"]:
@@ -62,7 +62,7 @@ class ValueReads(TorchFunctionMode):
         return f"tensor(<{proxy.slot.node.name}, being captured>)"
 
     def _read_inside(self, argument: Any) -> Any:
-        """`torch.tensor([a, b])` reads a and b with the dispatcher turned off."""
+        """Read the tensors in a list, as `torch.tensor([a, b])` does with the dispatcher off."""
         if type(argument) not in (list, tuple):
             return argument
         with outside_capture():

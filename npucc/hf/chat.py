@@ -36,7 +36,7 @@ _FILES = (
 
 
 def files_of(source: str) -> dict[str, bytes]:
-    """All that `Chat` reads, other than the config. Call it once they have been downloaded."""
+    """The files that `Chat` reads, other than the config, once they have been downloaded."""
     try:
         folder = Path(transformers.utils.cached_file(source, "config.json")).parent
     except (OSError, TypeError, ValueError):
@@ -81,7 +81,7 @@ class Chat:
         raw: bool = False,
         answer: str = "",
     ) -> dict[str, Tensor]:
-        """In the chat template if there is one, unless `raw`. An `answer` follows the prompt."""
+        """Encode a prompt, in the chat template unless `raw`. An `answer` follows the prompt."""
         if self.tokenizer is None or (images and self.image_processor is None):
             lacking = "tokenizer" if self.tokenizer is None else "image processor"
             raise error(

@@ -22,7 +22,7 @@ _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 def require_shards_inside(folder: Path) -> None:
-    """Transformers follows an index wherever it points."""
+    """Refuse a shard index that points outside its folder, where Transformers would follow it."""
     for index in folder.glob("*.index.json"):
         try:
             shards = set(map(Path, json.loads(index.read_bytes())["weight_map"].values()))
@@ -33,7 +33,7 @@ def require_shards_inside(folder: Path) -> None:
 
 
 def stored_tensors(source: str, model: Any) -> dict[str, Loader]:
-    """By the model's names. Left out are tensors that Transformers merges or splits as it loads."""
+    """A checkpoint's loaders by the model's names, less tensors that loading merges or splits."""
     rename = _renamer(model)
     loaders: dict[str, Loader] = {}
     for path in _files(source):
@@ -64,7 +64,7 @@ def _look_alike(own: Tensor, stored: Tensor) -> bool:
 
 
 def _read(path: str, key: str) -> Tensor:
-    """A mapping of its own, which ends with the tensor."""
+    """Read one tensor through a mapping of its own, which ends with the tensor."""
     with safe_open(path, "pt") as file:
         tensor: Tensor = file.get_slice(key)[...]
         return tensor

@@ -55,7 +55,7 @@ def _schemes(described: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 def _matches(entries: list[str], module: nn.Module, *paths: str) -> bool:
-    """As compressed-tensors reads an entry: a path, the start of one by `re:`, or a class."""
+    """Whether a module matches an entry: by its path, the start of one by `re:`, or its class."""
     names = {*paths, *(cls.__name__ for cls in type(module).__mro__)}
     patterns = [entry.removeprefix("re:") for entry in entries if entry.startswith("re:")]
     return not names.isdisjoint(entries) or any(
@@ -75,7 +75,7 @@ def ignored_modules(described: Mapping[str, Any], model: Any) -> set[str]:
 def _scheme_of(
     described: Mapping[str, Any], module: nn.Module, *paths: str
 ) -> dict[str, Any] | None:
-    """One that names the module comes before one for its whole class."""
+    """A module's scheme for weights. One that names it comes before one for its whole class."""
     own = (s for s in _schemes(described) if _matches(s.get("targets", []), module, *paths))
     found = min(own, key=lambda s: _matches(s.get("targets", []), module), default=None)
     return found and found["weights"]
@@ -175,7 +175,7 @@ def _read(
 
 
 def _unpacked(words: Tensor, bits: int) -> Tensor:
-    """Codes lie in 32-bit words along the last axis, the first lowest, raised to be unsigned."""
+    """Unpack codes from 32-bit words along the last axis: the first lowest, all made unsigned."""
     raised = words.contiguous().view(torch.uint8)
     if bits == 4:
         raised = torch.stack([raised & 15, raised >> 4], -1).flatten(1)

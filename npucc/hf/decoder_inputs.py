@@ -52,7 +52,7 @@ class DecoderInputs:
     def __init__(
         self, class_name: str, config_json: str, embedded: tuple[int, torch.dtype]
     ) -> None:
-        """`embedded` are the width and the type of the decoder's embeddings."""
+        """Build the class without weights. `embedded` are its embeddings' width and type."""
         cls: Any = getattr(transformers, class_name, None)
         if transformers.PreTrainedModel not in getattr(cls, "__mro__", ()):
             raise error(
@@ -84,7 +84,7 @@ class DecoderInputs:
     def __call__(
         self, inputs: Mapping[str, Any], tower: Tower, passing: type[Exception] = NpuccError
     ) -> list[Row]:
-        """What `tower` raises of the kind `passing` reaches the caller."""
+        """The decoder's rows for these inputs. An error of the kind `passing` is not diagnosed."""
 
         def encode(*args: Any, **kwargs: Any) -> Any:
             named = dict(zip(self._tower_signature.parameters, args, strict=False)) | kwargs
@@ -152,7 +152,7 @@ def _unsupported(problem: str) -> NpuccError:
 
 
 def completed(row: Row, like: Mapping[str, Tensor]) -> Row:
-    """With every input that `like` has, as a prompt without images has them."""
+    """Add the inputs that `like` has and `row` lacks, as a prompt without images has them."""
     length = row["input_ids"].shape[1]
     blank = {name: each.new_zeros(1, length, *each.shape[2:]) for name, each in like.items()}
     positions = row["position_ids"].expand(*like["position_ids"].shape[:-1], length)

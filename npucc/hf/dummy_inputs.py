@@ -24,7 +24,7 @@ _AUDIO_SAMPLES = 16000
 
 
 def synthetic_picture(size: tuple[int, int], seed: int = 0) -> Image.Image:
-    """Like a photograph in having detail at every scale, sharp edges, and black and white."""
+    """Draw a picture with detail at every scale, sharp edges, and black and white."""
     random, canvas = np.random.default_rng(seed), Image.new("RGB", size, "white")
     draw = ImageDraw.Draw(canvas)
     for number in range(1, 600):

@@ -18,7 +18,7 @@ ImageInputs = dict[str, Tensor]  # the tower's inputs for one image or tile
 
 
 def split_images(call: Mapping[str, Tensor]) -> list[ImageInputs]:
-    """The layouts are those of Transformers' image processors. Any other stays in one piece."""
+    """Split a tower's call into images. A layout that Transformers doesn't use stays whole."""
     pixels = call["pixel_values"]
     if (grids := call.get("image_grid_thw")) is not None and len(call) == 2:
         if int(grids.prod(-1).sum()) != len(pixels):
@@ -62,7 +62,7 @@ def join_images(pieces: Sequence[ImageInputs]) -> ImageInputs:
 
 
 def layout_of(piece: ImageInputs) -> str:
-    """Equal for two images just if one variant serves both."""
+    """Describe an image's layout. Two are equal just if one variant serves both."""
     sizes = (
         f"{name}"
         f" {each.tolist()[0] if name in ('image_grid_thw', 'image_sizes') else list(each.shape)}"
@@ -72,7 +72,7 @@ def layout_of(piece: ImageInputs) -> str:
 
 
 def size_of(piece: ImageInputs, config: Any) -> tuple[int, int]:
-    """Its width and height in pixels."""
+    """An image's width and height in pixels."""
     if "image_grid_thw" in piece:
         height, width = (piece["image_grid_thw"][0, 1:] * config.vision_config.patch_size).tolist()
     else:

@@ -70,7 +70,7 @@ def dummy_inputs_for(
 
 
 def keep_pictures_whole(processor: Any) -> None:
-    """Some processors cut a picture into a dozen tiles, unless told not to."""
+    """Stop a processor from cutting a picture into a dozen tiles."""
     if hasattr(processor, "do_image_splitting"):
         processor.do_image_splitting = False
 
@@ -166,7 +166,7 @@ def load_image_processor(source: str) -> Any:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """npucc shows its own progress, and diagnoses what matters of Transformers' warnings."""
+    """Silence Transformers. npucc shows its own progress, and diagnoses what matters."""
     logging = transformers.utils.logging
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()

@@ -15,7 +15,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 @contextmanager
 def meta_init() -> Iterator[None]:
-    """Parameters move to the meta device as they are made, before their memory is touched."""
+    """Move parameters to the meta device as they are made, before their memory is touched."""
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return (

@@ -21,7 +21,7 @@ _WINDOWS = 8
 
 
 class Preprocessor:
-    """The processor and tokenizer are those that lie with the model, loaded when first needed."""
+    """Prepares pictures and text with the model's own processor and tokenizer."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -48,7 +48,7 @@ class Preprocessor:
         return self._optional_tokenizer
 
     def prompt(self, text: str, example: Mapping[str, Any], where: str) -> Mapping[str, Tensor]:
-        """Padded if the model takes a mask and no picture, and otherwise repeated until it fits."""
+        """Encode a text: padded if the model takes a mask and no picture, and else repeated."""
         tokenizer = self.tokenizer(example, where)
         tokens = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         if not tokens:

@@ -21,7 +21,7 @@ def _listed(value: Any) -> Any:
 
 
 class Sampling(BaseModel):
-    """Named as in Transformers' GenerationConfig. A temperature or seed may be one for each row."""
+    """The settings of `generate`, named as in Transformers. Temperature and seed may be lists."""
 
     max_new_tokens: PositiveInt | None = None
     max_length: PositiveInt | None = None
@@ -47,7 +47,7 @@ class Sampling(BaseModel):
 
     @staticmethod
     def of(defaults: Mapping[str, Any], given: Mapping[str, Any], rows: int) -> Sampling:
-        """As in Transformers, None turns a default off."""
+        """Merge the defaults with what was given. As in Transformers, None turns one off."""
         own = {
             name: each
             for name, each in defaults.items()
@@ -75,7 +75,7 @@ class Sampling(BaseModel):
 
 
 class TokenSampler:
-    """For one row. It has a generator of its own, so the other rows don't change what it draws."""
+    """Picks one row's tokens, with a generator of its own that other rows can't disturb."""
 
     def __init__(self, settings: Sampling, row: int, prompt_length: int) -> None:
         def own(values: Sequence[Any]) -> Any:

@@ -24,7 +24,7 @@ def dependencies(value: Value) -> Sequence[Value]:
 
 
 def identity(constant: Value) -> Hashable:
-    """Equal for constants that are sure to be equal, also in two captures of one model."""
+    """A key that is equal for constants sure to be equal, also in two captures of one model."""
     known: dict[Value, Hashable] = {}
     for each in with_ingredients([constant]):
         match each.data:

@@ -79,7 +79,7 @@ class Accumulator:
         return sums.double().add_(self._upper(codes, zero_point), alpha=256)
 
     def _in_digits(self, codes: Tensor, zero_point: int) -> Tensor:
-        """A decoder calls this hundreds of times a token, so it is sparing even of views."""
+        """Sum the products digit by digit. Every decode step calls this hundreds of times."""
         *leading, channels = codes.shape
         cut = _cut(codes.dtype, self._digit_bits, codes.dim())
         digits = (codes.view(torch.uint8) if cut.is_byte else codes) ^ cut.sign
@@ -141,7 +141,7 @@ def _cut(dtype: torch.dtype, digit_bits: int, rank: int) -> _Cut:
 
 @cache
 def safe_digit_bits() -> int:
-    """Without VNNI, pairs of products saturate at 16 bits, which 7-bit digits can't reach.
+    """The widest exact digits. Without VNNI that is 7 bits, as pairs of products saturate.
 
     Tried on the worst case. 0 means that this build has no usable kernel, and float64 is used.
     """

@@ -64,7 +64,7 @@ Weight = LoadedWeight | Quantized  # an activation may stand in a weight's place
 
 
 def _rescaled(sums: Tensor, x: Quantized, weight: Weight, bias: Quantized | None = None) -> Tensor:
-    """Output channels are the last axis of `sums`."""
+    """Turn sums, with output channels last, into real numbers, and add the bias."""
     real = sums.float() if x.row_scales is None else sums.float().mul_(x.row_scales)
     scale = (
         weight.scales_times(x.encoding.scale)
@@ -94,7 +94,7 @@ def linear(x: Quantized, weight: Weight, bias: Quantized | None = None) -> Tenso
 
 
 def convolution_sums(op: ops.Convolution, x: Quantized, weight: Weight) -> Tensor:
-    """Channels last."""
+    """A convolution's exact sums, with channels last."""
     is_planar = isinstance(op, ops.Conv) and len(op.stride) <= 2 and x.codes.numel()
     if isinstance(weight, Quantized) or not is_planar:
         return run_kernel(op, [x.centred(), weight.centred()])[0].movedim(1, -1)
@@ -129,7 +129,7 @@ def matmul(a: Quantized, b: Quantized) -> Tensor:
 def attention(
     op: ops.Attention, q: Quantized, k: Quantized, v: Quantized, mask: Any = None
 ) -> Tensor:
-    """The softmax gives unsigned codes that peak at the top one, and their sum divides at the end.
+    """Attend in integers: the softmax's codes peak at the top, and their sum divides at the end.
 
     Normalizing first would leave a long row only a code or two.
     """

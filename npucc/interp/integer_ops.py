@@ -21,7 +21,7 @@ from npucc_ir.graph import Node
 def run_in_integers(
     op: ops.Op, operands: Sequence[Any], encodings: Sequence[Encoding | None]
 ) -> Sequence[Quantized | Tensor]:
-    """`encodings` has one for each float result, whose codes may come as floats."""
+    """Run an op on codes. `encodings` has one for each float result; codes may come as floats."""
     first, encoding = operands[0], encodings[0]
     if not isinstance(first, Quantized) or encoding is None:
         results = run_kernel(op, [_real(operand) for operand in operands])
@@ -52,7 +52,7 @@ def _moved(op: ops.Op, codes: Tensor, indices: Sequence[Tensor]) -> Tensor:
 
 
 def look_up(node: Node, table: IntegerWeight, ids: Tensor) -> Tensor:
-    """An embedding on the host, whose table is stored in integers."""
+    """Run an embedding on the host, whose table is stored in integers."""
     if node.op != ops.Embedding(from_end=True) and ids.numel() and ids.min() < 0:
         raise IndexError("index out of range in self")
     rows = table.take(ids.reshape(-1).to(torch.int64)).real()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 class IntegerWeight(NamedTuple):
-    """A real weight is `(code - zero) * step * scale`, with a float scale for each row.
+    """A quantized weight: `(code - zero) * step * scale`, with a float scale for each row.
 
     `steps` and `zeros` are integers for each group of columns. So a row is whole numbers under
     one scale, and accumulates exactly from end to end.
@@ -65,7 +65,7 @@ class IntegerWeight(NamedTuple):
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
-    """4-bit codes go two to a byte, the first low. Each row starts on a byte."""
+    """Pack codes. 4-bit ones go two to a byte, the first low, each row from a new byte."""
     codes = codes.to(torch.int8)
     if bits != 4:
         return codes

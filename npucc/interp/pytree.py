@@ -144,7 +144,7 @@ def rebuild(structure: Structure, tensors: Sequence[torch.Tensor]) -> Any:
 
 
 def _rebuildable_class(name: str) -> type | None:
-    """Nothing is imported for it: whoever wants a real cache or output has Transformers loaded."""
+    """The class that a file names, if it is a cache or output of a loaded Transformers."""
     module, _, qualname = name.partition(":")
     loaded = sys.modules.get(module) if module.startswith("transformers.") else None
     found = vars(loaded).get(qualname) if loaded else None

@@ -57,12 +57,12 @@ def sentinel_threshold(sentinel: float) -> float:
 
 @lru_cache(maxsize=1 << 16)
 def number(value: float, dtype: torch.dtype = torch.float32) -> Tensor:
-    """PyTorch would make a tensor of a Python number at every use, and convert it."""
+    """A number as a cached tensor. PyTorch would make and convert one at every use."""
     return torch.tensor(value, dtype=dtype, device="cpu")
 
 
 def rounded(x: Tensor, encoding: Encoding) -> Quantized:
-    """The codes, still as floats: storing them converts them."""
+    """Round to codes, still held as floats: storing them converts them."""
     lowest, highest = code_range(encoding.bits)
     wide = x.double() if encoding.bits > 16 else x.float()
     row_scales = None

@@ -26,7 +26,7 @@ def _suffix(path: Path) -> str:
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    """An array without a name is called `arr_0`, `arr_1` and so on, as NumPy calls it."""
+    """Read a tensor file. Arrays without names are `arr_0`, `arr_1` and so on, as in NumPy."""
     suffix = _suffix(path)
     try:
         with file_errors("read", path), path.open("rb") as file:

@@ -37,7 +37,7 @@ def schema(operator: OpOverload) -> torch.FunctionSchema:
 
 
 def operator_name(operator: OpOverload) -> str:
-    """Such as `aten::add.Tensor`."""
+    """An overload's full name, such as `aten::add.Tensor`."""
     return f"{operator._schema.name}.{operator._overloadname}"
 
 

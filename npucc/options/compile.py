@@ -59,7 +59,7 @@ class Pin(BaseModel):
 
 
 class Tie(BaseModel):
-    """All the nodes that the selectors match share one device."""
+    """A constraint that all the nodes which the selectors match share one device."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -118,7 +118,7 @@ class Options(EntryOptions, QuantizationOptions):
 
     @property
     def selectors(self) -> list[tuple[str, str]]:
-        """Each with the option that it belongs to."""
+        """Every selector, with the option that it belongs to."""
         return [
             *(("pin", pin.selector) for pin in self.pin),
             *(("tie", selector) for tie in self.tie for selector in tie.selectors),
@@ -127,7 +127,7 @@ class Options(EntryOptions, QuantizationOptions):
         ]
 
     def with_only(self, is_kept: Callable[[str], bool]) -> Options:
-        """Without the other selectors, which are for other entry points."""
+        """A copy with only some selectors. The others are for other entry points."""
         ties = (tuple(filter(is_kept, tie.selectors)) for tie in self.tie)
         kept = {
             "pin": tuple(pin for pin in self.pin if is_kept(pin.selector)),

@@ -63,7 +63,7 @@ class Config(Options):
     def of(
         config: Config | Mapping[str, Any] | str | os.PathLike[str] | None = None, **given: Any
     ) -> Config:
-        """With a diagnosed error for a bad setting."""
+        """Combine a config with keywords, which win. A bad setting is a diagnosed error."""
         stated: Mapping[str, Any] = {}
         where = ""
         if isinstance(config, Config):
@@ -137,7 +137,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _require_small(stated: Any, path: Path) -> None:
-    """YAML's aliases let a few lines stand for billions of values, or for themselves."""
+    """Refuse a huge config. YAML's aliases let a few lines stand for billions of values."""
     level, values = [stated], 0
     for depth in itertools.count():
         parts = [
@@ -151,7 +151,7 @@ def _require_small(stated: Any, path: Path) -> None:
 
 
 def _respelled(stated: Mapping[Any, Any], where: str) -> dict[str, Any]:
-    """A key may be spelt as its flag is, and one that takes many may be plural."""
+    """Normalize keys: one may be spelt as its flag is, and one that takes many may be plural."""
     settings: dict[str, Any] = {}
     for key, value in stated.items():
         name = re.sub(r"[-\s]+", "_", str(key).strip().lower())
@@ -165,7 +165,7 @@ def _respelled(stated: Mapping[Any, Any], where: str) -> dict[str, Any]:
 
 
 def _beside(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Paths in a file are relative to that file."""
+    """Make the paths in a config file relative to that file."""
 
     def located(name: str, value: Any) -> Any:
         if isinstance(value, list) and name in ("plugin", "calibration"):

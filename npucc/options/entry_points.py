@@ -30,14 +30,14 @@ def _each(given: Any) -> Any:
 
 
 def _images(given: Any) -> Any:
-    """WIDTHxHEIGHT, or one number for a square. Sizes joined by commas are encoded in one call."""
+    """Parse WIDTHxHEIGHT, or one number for a square. Commas join the images of one call."""
     images = given.split(",") if isinstance(given, str) else _each(given)
     sizes = ([size] if isinstance(size, int) else _sizes(size) for size in images)
     return [[*size, *size] if len(size) == 1 else size for size in sizes]
 
 
 def _shapes(given: Any) -> Any:
-    """NAME=1x3x224x224, joined by commas for several inputs. The first input needs no name."""
+    """Parse NAME=1x3x224x224, with commas between inputs. The first input needs no name."""
     if isinstance(given, str):
         given = {
             name.strip(): sizes
@@ -52,7 +52,7 @@ def _shapes(given: Any) -> Any:
 
 
 def split_selectors(text: str) -> list[str]:
-    """At commas, except inside a pattern's brackets."""
+    """Split selectors at commas, except inside a pattern's brackets."""
     return [part.strip() for part in re.split(r",(?![^{\[]*[}\]])", text)]
 
 
@@ -122,7 +122,7 @@ class EntryOptions(OptionGroup):
 
     @property
     def wanted_task(self) -> TaskName | None:
-        """None if nothing that was given implies one."""
+        """The task that the options imply; None if they imply none."""
         if self._asked_of_generating:
             return "generate"
         return "forward" if self.shapes or self.outputs else self.task

@@ -143,7 +143,7 @@ class QuantizationOptions(OptionGroup):
         ]
 
     def decided(self, has_real_data: bool, offered: Precisions) -> Self:
-        """With npucc's own choices filled in. Made-up inputs are not worth fitting anything to."""
+        """A copy with npucc's own choices filled in. Nothing is fitted to made-up inputs."""
         own: dict[str, Any] = {
             "smoothquant": self.smoothing_alpha is not None
             or (has_real_data and self.quant != "w8a16"),

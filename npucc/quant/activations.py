@@ -31,7 +31,7 @@ def mask_carriers(graph: Graph) -> set[Value]:
 
 
 class Activations:
-    """Values that hand on each other's codes have one leader, and only leaders are observed."""
+    """Collects ranges. Values that hand on each other's codes share a leader, which is observed."""
 
     def __init__(
         self,
@@ -96,7 +96,7 @@ class Activations:
         return span.encoding(bits, self._headroom(leader, bits))
 
     def _headroom(self, value: Value, bits: int) -> float:
-        """New inputs reach further than the samples did, the more so the fewer those were."""
+        """How far to widen a range: new inputs reach further the fewer the samples were."""
         if bits == 16:
             # Where a few values are thousands of times the rest, the rest need every code.
             # So may a result's small channels, which nothing after it averages.

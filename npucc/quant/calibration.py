@@ -44,12 +44,12 @@ class Calibration:
 
 
 def quantize_bias(bias: Tensor) -> Quantized:
-    """On a scale of its own: in a dead channel, the accumulator's is too fine to hold it."""
+    """Quantize a bias on its own scale. In a dead channel, the accumulator's is too fine for it."""
     peak = bias.abs().max().item() if bias.numel() else 0
     return quantize(bias, Encoding(bits=BIAS_BITS, scale=max(peak, 1e-20) / (1 << BIAS_BITS - 2)))
 
 
 def quantize_table(table: Tensor, carries_mask: bool) -> Quantized:
-    """Any other constant: a norm's gain, a position table, a mask."""
+    """Quantize any other constant: a norm's gain, a position table, a mask."""
     span = joined([range_of(table, carries_mask)], carries_mask)
     return quantize(table, span.encoding(TABLE_BITS))

@@ -67,7 +67,7 @@ def read_samples(
 
 
 def read_items(given: Any) -> Iterator[Any]:
-    """From a path, or from what a Python program gives."""
+    """Read raw items from a path, or from what a Python program gives."""
     if isinstance(given, str | os.PathLike):
         yield from _from_path(Path(given))
     elif isinstance(given, Mapping):
@@ -92,7 +92,7 @@ def read_items(given: Any) -> Iterator[Any]:
 
 
 def _random(example: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
-    """Floats are drawn with the example's mean and spread. Integers and masks stay as they are."""
+    """Draw samples with the example's mean and spread. Integers and masks stay as they are."""
     generator = torch.Generator().manual_seed(0)
 
     def drawn(own: Tensor) -> Tensor:
@@ -136,7 +136,7 @@ _KINDS = (
 
 
 def _in_folder(folder: Path) -> list[Path]:
-    """Labels and notes beside pictures or tensors are not data."""
+    """The data files in a folder. Labels and notes beside pictures or tensors are not data."""
     visible = (
         f
         for f in folder.rglob("*")
@@ -169,7 +169,7 @@ def _listed(path: Path, text: str) -> list[Path] | None:
 
 
 def _named_file(name: str, listing: Path, line: int) -> Path:
-    """Relative to the file that names it, or else to the working folder."""
+    """Find a listed file: relative to its list, or else to the working folder."""
     for spelling in (name, name.replace("\\", "/")):
         for file in (listing.parent / os.path.expanduser(spelling), Path(spelling)):
             if os.path.isfile(file):

@@ -28,7 +28,7 @@ def is_weighted_linear(node: Node) -> bool:
 
 
 def bind_float(node: Node, resources: Resources) -> Kernel:
-    """In at least 32 bits, which a CPU does faster than 16, and which is the truer reference."""
+    """Compute in at least 32 bits, which is faster on a CPU than 16, and the truer reference."""
     if is_weighted_linear(node):
         return _bind_linear(node, resources)
     is_offloaded = node.op.is_gemm and node.result.dtype.is_float

@@ -23,7 +23,7 @@ class Feedback(NamedTuple):
 
 
 def feedback_of(moments: Tensor, first_column: int, rows: int) -> Feedback:
-    """`moments` is `x.T @ x` over so many rows of the inputs, for a run of columns."""
+    """Factor `moments`, which is `x.T @ x` over so many input rows, for a run of columns."""
     size = len(moments)
     order = moments.diagonal().argsort(descending=True, stable=True)
     # Few rows give chance correlations, which must not be fitted.

@@ -33,7 +33,7 @@ class Levels(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """As in `IntegerWeight`. The parts have a last axis of size 1."""
+    """The scales, steps and zeros of an `IntegerWeight`, each with a last axis of size 1."""
 
     bits: int
     columns: int
@@ -63,7 +63,7 @@ class Grid(NamedTuple):
 
 
 def choose_grid(weights: Tensor, bits: int, group_size: int, importance: Tensor | None) -> Grid:
-    """`importance` says how much an error in each column matters. Groups are for 4 bits only."""
+    """Choose a block's grid. `importance` weighs each column's error; groups are for 4 bits."""
     rows, columns = weights.shape
     if not weights.numel():
         return Grid(bits, columns, weights.new_ones(rows, 1))
@@ -82,7 +82,7 @@ def choose_grid(weights: Tensor, bits: int, group_size: int, importance: Tensor 
 
 
 def _by_groups(weights: Tensor, bits: int, size: int, peaks: Tensor, importance: Tensor) -> Grid:
-    """A group's step is a whole multiple of its row's scale, so that the row fits 8 bits."""
+    """Choose each group's step, as a whole multiple of its row's scale so the row fits 8 bits."""
     lowest, highest = code_range(bits)
     scales = (peaks / code_range(8)[1]).clamp_(min=_SMALLEST_SCALE)
     padding = (0, -weights.shape[1] % size)

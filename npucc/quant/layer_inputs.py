@@ -30,7 +30,7 @@ def multiplies_rows(node: Node) -> bool:
 
 
 def row_count(node: Node) -> int:
-    """On one sample."""
+    """How many rows a layer multiplies on one sample."""
     return node.result.type.elements // max(node.operands[1].shape[0], 1)
 
 
@@ -67,7 +67,7 @@ class LayerInputs:
         return torch.as_tensor(total / self.count, device=self._resources.device)
 
     def feedback(self, about_mean: bool) -> list[Feedback]:
-        """`about_mean` if a corrected bias takes care of the error's mean."""
+        """GPTQ's feedback by run of columns, `about_mean` if a corrected bias takes the mean."""
         width = -(-self.columns // -(-self.columns // _MAX_COLUMNS))
         batches = [self._rows[n::_BATCHES] for n in range(min(_BATCHES, len(self._rows)))]
         centre = self.mean * about_mean

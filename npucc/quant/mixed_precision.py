@@ -25,7 +25,7 @@ class Speedup(NamedTuple):
 def narrow_within(
     speedups: Sequence[Speedup], errors: Mapping[int, float], budget: float
 ) -> set[int]:
-    """`errors` has the tensors that may be narrow. Those chosen sum to at most `budget`."""
+    """Choose the tensors of `errors` that win most in 8 bits, and sum to at most `budget`."""
     usable = [
         o
         for o in speedups

@@ -18,7 +18,7 @@ _BINS = 4096
 
 
 class ValueRange(NamedTuple):
-    """Zero is always inside, so that padding and ReLU are exact."""
+    """The range of a tensor's values. Zero is always inside, so that padding and ReLU are exact."""
 
     low: float = 0.0
     high: float = 0.0
@@ -83,7 +83,7 @@ def histogram(x: Tensor, span: ValueRange) -> Tensor:
 
 
 def clipped_at_percentile(span: ValueRange, counts: Tensor, percentile: float) -> ValueRange:
-    """Each tail loses as much."""
+    """Clip a range so that each tail loses what lies beyond the percentile."""
     edges = torch.linspace(span.low, span.high, _BINS + 1, dtype=torch.float64)
     tail = counts.sum() * (1 - percentile / 100)
     first, from_end = (int((side.cumsum(0) <= tail).sum()) for side in (counts, counts.flip(0)))

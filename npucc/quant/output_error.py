@@ -22,7 +22,7 @@ _MIN_ELEMENTS = 8  # a slice with fewer may be small by chance
 
 
 def output_shares(graph: Graph, signature: Signature) -> dict[Value, float]:
-    """Each field of the result counts once, however many tensors it holds, as a cache does."""
+    """Weigh each output, so that a field of the result counts once however many tensors it has."""
     fields = [part for _, part in children(signature.result)] or [signature.result]
     groups = [tensor_numbers(each) for each in fields]
     groups.append(sorted(set(range(len(graph.outputs))).difference(*groups)))
@@ -35,7 +35,7 @@ def output_shares(graph: Graph, signature: Signature) -> dict[Value, float]:
 
 
 def _ordinary(x: Tensor) -> Tensor:
-    """Infinities and mask sentinels would swamp every sum."""
+    """Zero the infinities and mask sentinels, which would swamp every sum."""
     real = torch.view_as_real(x) if x.is_complex() else x
     return torch.where(real.abs() < SENTINEL, real.float(), 0)
 
@@ -60,7 +60,7 @@ def element_weights(expected: Sequence[Tensor]) -> Tensor:
 
 
 def relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """An element that is lost counts as lost, and no more. Of integers, the share that differ."""
+    """The weighted RMS error, capped for each lost element. Of integers, the share that differ."""
     if not (expected[0].is_floating_point() or expected[0].is_complex()):
         return sum(
             float((a != e).float().mean()) for a, e in zip(actual, expected, strict=True)

@@ -39,7 +39,7 @@ def weight_keys(node: Node) -> list[WeightKey]:
 def plan_precisions(
     graph: Graph, options: Options, float_modules: Collection[str], in_float: Mapping[Node, str]
 ) -> QuantPlan:
-    """A later override wins. `float_modules` are those that a quantized checkpoint left alone."""
+    """Apply ignores and overrides, the later winning, and a checkpoint's `float_modules`."""
     nodes = graph.nodes
     ignored = dict(in_float) | {
         node: "by the checkpoint's ignore list"
@@ -82,7 +82,7 @@ def plan_precisions(
 def _weight_settings(
     layers: Iterable[Node], overrides: dict[Node, dict[str, Any]], options: Options
 ) -> dict[WeightKey, WeightSettings]:
-    """A shared weight is stored once: as an override says, or else as its widest user wants."""
+    """Settle each weight's settings. A shared one follows an override, or its widest user."""
     wishes: dict[WeightKey, list[tuple[bool, WeightSettings]]] = defaultdict(list)
     for node in layers:
         own, is_table = overrides[node], node.op.is_lookup

@@ -54,7 +54,7 @@ class Outcome(NamedTuple):
 
 
 class Quantizer:
-    """`options` have every switch decided, except where a layer decides for itself."""
+    """Quantizes one graph. Its `options` have every switch decided that a layer doesn't decide."""
 
     def __init__(
         self,
@@ -157,7 +157,7 @@ class Quantizer:
         costs: CostModel,
         color: Callable[[PrecisionPlan], Coloring],
     ) -> Outcome:
-        """The estimate is of first order, so each choice is simulated, and tightened if it errs."""
+        """Choose bits by a first-order estimate, simulate the choice, and tighten it if it errs."""
         choose = self._chooser(calibration, wide, costs)
         budget = allowed = self._options.error_budget
         baseline: Outcome | None = None
@@ -178,7 +178,7 @@ class Quantizer:
     def _chooser(
         self, calibration: Calibration, wide: Coloring, costs: CostModel
     ) -> Callable[[float], PrecisionPlan]:
-        """What gives the fastest plan within an estimated error."""
+        """Make the function that gives the fastest plan within an estimated error."""
         plan, activations = wide.precisions, calibration.activations
         leaders = encoding_leaders(wide.nodes)
         number = {leader: n for n, leader in enumerate(dict.fromkeys(leaders.values()))}

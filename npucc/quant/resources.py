@@ -41,7 +41,7 @@ class Resources:
         self._owner = threading.current_thread()
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-        """In order, and few at a time. Inside a task, it runs the tasks itself."""
+        """Run tasks on the workers, in order and few at a time. Nested tasks run in place."""
 
         def task(item: T) -> R:
             result = function(item)
@@ -110,7 +110,7 @@ def single_threaded_kernels() -> Iterator[None]:
 
 @contextmanager
 def open_resources(room: int, workers: int, device: str, near: Path | None) -> Iterator[Resources]:
-    """The scratch folder goes `near` the output, where there is known to be space for a model."""
+    """Start the workers, with a scratch folder `near` the output, where there is known space."""
     with file_errors("write", f"in {near or tempfile.gettempdir()}"):
         scratch = tempfile.TemporaryDirectory(prefix=".npucc-", dir=near)
     with (

@@ -40,7 +40,7 @@ def hold_samples(
     resources: Resources,
     fitted: Fitting = dict,
 ) -> list[Sample]:
-    """In a seeded order, so that the first few stand for all."""
+    """Check and hold samples, in a seeded order so that the first few stand for all."""
     state = [resources.hold(evaluate(value)) for value in program.initial_state]
     samples = []
     for name, tensors in _flat(program, example, given, fitted):
@@ -77,7 +77,7 @@ def float_outputs(program: Program, sample: Sample, resources: Resources) -> lis
 def _flat(
     program: Program, example: Mapping[str, Any], given: Iterable[Any], fitted: Fitting
 ) -> Iterator[tuple[str, list[Tensor]]]:
-    """A tuple is positional arguments, and a mapping keywords."""
+    """Flatten each sample into the graph's inputs. A tuple is arguments, and a mapping keywords."""
     signature, inputs = program.signature, program.graph.inputs
     for number, sample in enumerate(given):
         name = sample.name if isinstance(sample, Arrays) else f"sample {number}"

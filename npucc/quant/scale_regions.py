@@ -25,7 +25,7 @@ class Region:
 
 
 def regions(nodes: Collection[Node]) -> Iterator[Region]:
-    """Those that lie wholly among `nodes`."""
+    """Find the regions that lie wholly among `nodes`."""
     seen: set[Value] = set()
     for node in nodes:
         axis = _read_axis(node)

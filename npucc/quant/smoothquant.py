@@ -66,7 +66,7 @@ def smooth(
     options: Options,
     resources: Resources,
 ) -> list[tuple[Region, Tensor]]:
-    """Returns the regions that were changed, each with what its channels were divided by."""
+    """Rescale regions, and return those changed, each with what its channels were divided by."""
     waiting = {value: region for region in regions(npu_nodes) for value in region.values}
     leaders = encoding_leaders(npu_nodes)
     statistics: dict[Value, tuple[Tensor, Tensor]] = {}
@@ -126,7 +126,7 @@ def _sampled_weights(node: Node) -> Tensor:
 
 
 def _best_factors(readers: list[_Reader], peaks: Tensor, alpha: float | None) -> Tensor | None:
-    """`peaks` has a row for each tensor of the region: all are rounded, not only those read."""
+    """The best divisors for a region's channels, if any help. `peaks` has a row for each tensor."""
     shares = peaks / peaks.amax(1, keepdim=True).clamp(min=1e-30)
 
     def noise(factors: Tensor) -> float:

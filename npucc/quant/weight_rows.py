@@ -17,7 +17,7 @@ _ELEMENTS_AT_ONCE = 1 << 22
 
 
 class WeightRows:
-    """The axes up to `channel_axis` are the rows, and the others the columns."""
+    """A weight as a matrix, whose rows are its axes up to `channel_axis`."""
 
     def __init__(self, value: Value, channel_axis: int = 0) -> None:
         self.value = value
@@ -27,7 +27,7 @@ class WeightRows:
         self._channel_axis = channel_axis
 
     def read(self, rows: slice) -> Tensor:
-        """In float32. It may be the model's own memory, so it is never written to."""
+        """Read rows in float32. They may be the model's own memory, and must not be written to."""
         if (given := self.given) is not None:
             return given.take(rows).real()
         part = _some_rows(self.value, rows) if self._channel_axis == 0 else None
@@ -52,7 +52,7 @@ def quantized_source(value: Value) -> QuantizedSource | None:
 
 
 def _some_rows(value: Value, rows: slice) -> Tensor | None:
-    """None if they can't be had without computing all rows."""
+    """Some rows of a constant; None if they can't be had without computing all."""
     if not isinstance(value.data, Derived):
         return evaluate(value)[rows]  # a checkpoint is mapped, so only these rows are read
     if not value.data.op.is_elementwise:

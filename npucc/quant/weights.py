@@ -30,7 +30,7 @@ Use = tuple[Node, Column]  # a layer, and its first operand on every sample
 
 @dataclass(frozen=True)
 class RoundedWeight:
-    """Its codes wait, perhaps on disk, until the artifact is written."""
+    """A quantized weight, whose codes wait, perhaps on disk, until the artifact is written."""
 
     method: str  # nearest, gptq, or checkpoint if it came quantized
     biases: dict[Hashable, Tensor]
@@ -115,7 +115,7 @@ def _owns_bias(node: Node, sharers: Sequence[Node]) -> bool:
 def _corrected_biases(
     weight: WeightRows, integers: IntegerWeight, uses: Sequence[Use], resources: Resources
 ) -> dict[Hashable, Tensor]:
-    """Rounding shifts each channel's mean, and the bias shifts it back."""
+    """Correct each bias for the shift that rounding gives its channel's mean."""
     shifts: dict[Value, list[Tensor]] = {}
     for node, column in uses:
         shift = _mean_shift(weight, integers, node, column, resources)

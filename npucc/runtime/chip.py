@@ -16,7 +16,7 @@ from npucc_ir.graph import Value
 
 
 class Chip(Store):
-    """A value that has an encoding is held as integer codes, and any other as it is."""
+    """A chip's memory. A value with an encoding is held as codes, and any other as it is."""
 
     def __init__(self, plan: StoredArena, encodings: Mapping[Value, Encoding]) -> None:
         super().__init__()

@@ -72,7 +72,7 @@ class Decoder:
             self._fed += [tokens_of(last, slice(-count))] if count < 0 else []
 
     def read(self, row: Row) -> Tensor:
-        """Make the cache that of a prompt, keeping any shared start. Returns the next logits."""
+        """Fill the cache with a prompt, keeping any shared start. Returns the next logits."""
         row, chunk = completed(row, self._like), self._limits.chunk
         last = row["input_ids"].shape[1] - 1
         self.require_room(last + 1, "the prompt has")

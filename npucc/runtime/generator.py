@@ -151,7 +151,7 @@ class Generator:
 
 
 def _as_transformers_would(prompts: Tensor, found: list[_Continuation], settings: Sampling) -> Any:
-    """A row that ends early is padded, and has zeros for its later logits and scores."""
+    """Assemble `generate`'s result. A row that ends early is padded, with zeros for its logits."""
     steps = max(len(each.tokens) for each in found)
     pad = (
         next(iter(settings.eos_token_id), 0)

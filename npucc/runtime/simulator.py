@@ -41,7 +41,7 @@ class _Segment(NamedTuple):
 
 
 class Simulator:
-    """The host and each chip have their own memory, so a missing transfer shows."""
+    """Runs the schedule. Each device has its own memory, so that a missing transfer shows."""
 
     def __init__(self, file: ArtifactFile, tensors: StoredTensors) -> None:
         require_allowed_calls(file.graph)

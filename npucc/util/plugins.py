@@ -16,7 +16,7 @@ Plugins = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
 def load_plugins(plugins: Plugins) -> None:
-    """Each is a Python file, a shared library or the name of a module."""
+    """Load each plugin: a Python file, a shared library or the name of a module."""
     for each in [plugins] if isinstance(plugins, str | os.PathLike) else plugins:
         plugin = os.fspath(each)
         if plugin.endswith(".py"):

@@ -10,7 +10,7 @@ from npucc_ir.limits import require_within
 
 
 def read_text(path: Path, most_bytes: int | None = None) -> str:
-    """UTF-8, or UTF-16 with its byte-order mark, as Windows saves "Unicode"."""
+    """Read UTF-8, or UTF-16 with its byte-order mark, as Windows saves "Unicode"."""
     try:
         if most_bytes is not None:
             require_within(path.stat().st_size, most_bytes, f"bytes of {path}")

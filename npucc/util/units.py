@@ -24,7 +24,7 @@ def size(nbytes: float) -> str:
 
 
 def percent(share: float) -> str:
-    """Never rounded up to all or down to nothing."""
+    """Format a share, never rounded up to all or down to nothing."""
     if 0 < share < 0.0005:
         return "<0.1%"
     return ">99.9%" if 0.9995 <= share < 1 else f"{share:.1%}"

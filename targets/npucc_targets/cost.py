@@ -20,7 +20,7 @@ class Precision(NamedTuple):
 
 
 def device_bytes(value: Value, bits: int) -> int:
-    """Its size on the NPU, where a float tensor is an integer one of `bits` bits."""
+    """A value's size on the NPU, where a float tensor is an integer one of `bits` bits."""
     return -(-value.type.elements * bits // 8) if value.dtype.is_float else value.type.nbytes
 
 
@@ -57,7 +57,7 @@ class CostModel:
         return round(busy + npu.op_overhead_us.value * 1e3)
 
     def _macs_per_cycle(self, node: Node) -> float:
-        """A grouped convolution fills one row of the array for each channel of a group."""
+        """A node's rate. A grouped convolution fills an array row for each channel of a group."""
         npu = self.target.npu
         if isinstance(node.op, ops.Convolution) and node.op.groups > 1:
             rows = max(1, node.operands[1].shape[1])

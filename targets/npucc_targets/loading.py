@@ -85,7 +85,7 @@ def _read(path: Path) -> Table:
 
 
 def _merged(base: Table, own: Table) -> Table:
-    """A fact that is changed no longer rests on its old basis."""
+    """Lay a file's table over its base's. A fact that is changed loses its old basis."""
     merged = {key: value for key, value in base.items() if key not in ("basis", "note")}
     for key, value in own.items():
         inherited = merged.get(key)

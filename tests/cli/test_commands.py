@@ -1,6 +1,8 @@
 import json
+import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,7 @@ import transformers as hf
 
 from npucc import NpuccError, Report
 from npucc.cli.main import main
+from npucc.options.config import Config
 
 SOURCE = "customer.py:classifier"
 
@@ -145,3 +148,26 @@ def test_debug_lets_the_traceback_through():
     with pytest.raises(NpuccError) as caught:
         main(["compile", "customer.py:broken", "--debug"])
     assert isinstance(caught.value.__cause__, ValueError)
+
+
+@pytest.mark.parametrize("command", ["", "compile", "explain-coloring", "run", "verify", "reduce"])
+def test_help_is_whole_at_80_columns(npucc, monkeypatch, command):
+    monkeypatch.setenv("COLUMNS", "80")
+    shown = npucc(*command.split(), "--help").out
+    assert max(map(len, shown.splitlines())) <= 80
+    assert not re.search(r"…|\w\.\.\.$", shown, re.MULTILINE)
+
+
+def test_every_option_is_a_flag_whose_help_gives_its_default(npucc):
+    shown = " ".join(npucc("compile", "--help").out.split())
+    assert [
+        name for name in Config.model_fields if f"--{name.replace('_', '-')} " not in shown
+    ] == []
+    assert f"(default: {Config().error_budget})" in shown
+
+
+def test_debug_dumps_the_graph_after_each_pass(npucc, monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    status, _, err = npucc("compile", "customer.py:classifier", "--dry-run", "--debug")
+    (folder,) = tmp_path.glob("npucc-ir-*")
+    assert (status, str(folder) in err, len(list(folder.iterdir()))) == (0, True, 5)

@@ -8,7 +8,7 @@ from torch import nn
 import npucc
 from npucc.color import packing
 from npucc.color.packing import Buffer, extent, pack, peak_live_bytes
-from support import Net, assert_matches, compile_exact, on_host, relative_error
+from support import Net, assert_matches, compile_exact, compile_quantized, on_host, relative_error
 
 
 def random_buffers(seed):
@@ -79,3 +79,14 @@ def test_a_shared_weight_is_held_once(quant, bits):
     ).report
     scales, groups = 64 * 4, 64 * 2 * 12 // 8 * (bits == 4)  # a step and a zero to 32 weights
     assert report.memory[0].weight_bytes == 64 * 64 * bits // 8 + scales + groups
+
+
+def test_a_move_has_its_operands_bits_so_its_slot_needs_no_more():
+    def forward(net, x):
+        return net.second(net.first(x).relu().t()[:4].reshape(8, 4))
+
+    model = Net(forward, first=torch.nn.Linear(8, 8), second=torch.nn.Linear(4, 4))
+    file = compile_quantized(model, torch.randn(8, 8), override="slice=a16")._file
+    moves, encodings = [n for n in file.graph.nodes if n.keeps_encoding], file.encodings()
+    assert len(moves) == 3
+    assert all(encodings[n.result] == encodings[n.operands[0]] for n in moves)

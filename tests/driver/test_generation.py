@@ -1,5 +1,6 @@
 """An artifact's `generate` against Transformers', step by step."""
 
+import itertools
 from functools import cache
 
 import pytest
@@ -9,6 +10,7 @@ import transformers as hf
 import npucc
 from models import builders
 from models.builders import CLOSE, OPEN, PLACEHOLDER, words
+from npucc.driver import stages
 from npucc.runtime.entry_points import EntryPoints
 from support import codes, failure_of, relative_error
 
@@ -368,3 +370,27 @@ def test_what_needs_more_than_a_key_value_cache_is_refused(make):
     assert "--task forward" in str(
         failure_of("E110", npucc.compile, make(), (words(1, 4),), **OPTIONS)
     )
+
+
+def test_each_entry_point_is_colored_once(monkeypatch):
+    colored, original = [], stages.colored
+    monkeypatch.setattr(
+        stages,
+        "colored",
+        lambda job, entry, *rest: colored.append(entry.name) or original(job, entry, *rest),
+    )
+    model, inputs = MODELS["qwen3"]()
+    npucc.compile(model, kwargs=inputs, quant="w8a16", **OPTIONS)
+    assert colored == ["decode", "prefill", ""]  # the last is the graph that is calibrated
+
+
+def test_the_decoder_is_calibrated_on_the_features_of_the_towers_own_calibration(monkeypatch):
+    model, inputs = MODELS["qwen2_5_vl"]()
+    data = [builders.with_other_content(inputs) for _ in range(3)]
+    options = {"kwargs": inputs, "quant": "w8a16", "calibration": data, **OPTIONS}
+    with monkeypatch.context() as patched:
+        patched.delattr("npucc.driver.generate.calibration.float_outputs")  # it would run the tower
+        once = npucc.compile(model, **options)
+    digests = itertools.count()
+    monkeypatch.setattr("npucc.driver.generate.calibration._digest", lambda *_: next(digests))
+    assert once._file.contents == npucc.compile(model, **options)._file.contents

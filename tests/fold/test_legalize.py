@@ -17,7 +17,7 @@ def limited(monkeypatch):
         aries = load_target("aries-rb")
         constraint = MaxRank(kind="max-rank", limit=rank, ops=kinds, basis="assumed")
         target = aries.model_copy(update={"constraints": (*aries.constraints, constraint)})
-        monkeypatch.setattr("npucc_targets.loading.load_target", lambda name: target)
+        monkeypatch.setattr("npucc.driver.launch.load_target", lambda name: target)
 
     return limit
 

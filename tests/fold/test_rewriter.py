@@ -2,6 +2,7 @@ import re
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,6 +13,7 @@ from npucc.fold.activations import self_gated_activation
 from npucc.fold.rewriter import FoldContext, Rule, apply_rules
 from npucc_ir import ops
 from npucc_ir.text import parse_graph, print_graph
+from npucc_ir.verifier import InvalidGraphError
 from npucc_targets.loading import load_target
 from support import assert_matches, check, compile_exact, failure_of, operators, stateless
 
@@ -142,3 +144,31 @@ def test_no_stage_recurses_on_depth():
         return x * constant
 
     assert check(forward, randn(2, 2))["sin"] == sys.getrecursionlimit()
+
+
+def test_running_out_of_fuel_is_a_warning_that_names_the_rules(monkeypatch):
+    monkeypatch.setitem(
+        passes.PASSES, "fuse", [Rule("again", (ops.Relu,), lambda b, op, x: b(op, x))]
+    )
+    model = stateless(torch.relu)
+    artifact = compile_exact(model, randn(2))
+    (warning,) = artifact.report.diagnostics
+    assert (warning.code, "with again still firing" in warning.message) == ("W105", True)
+    assert_matches(artifact, model, randn(2))
+
+
+def test_running_out_of_rounds_is_one_too(monkeypatch):
+    monkeypatch.setitem(passes._WHOLE_GRAPH, "restless", lambda graph: True)
+    (warning,) = compile_exact(stateless(torch.relu), randn(2)).report.diagnostics
+    assert (warning.code, "--disable-fold restless" in warning.help) == ("W105", True)
+
+
+def test_a_pass_that_breaks_the_graph_is_caught_at_once(monkeypatch):
+    def reverse(graph):
+        first = graph.nodes[0]
+        graph.erase(first)
+        graph.insert(first)
+
+    monkeypatch.setitem(passes._WHOLE_GRAPH, "planted", reverse)
+    with pytest.raises(InvalidGraphError, match="before it is defined"):
+        compile_exact(stateless(lambda x: x.sin().cos()), randn(2))

@@ -90,13 +90,23 @@ def test_other_float_types(dtype):
 
 
 def test_a_mixture_of_experts():
+    """Each token leaves two of the four experts out."""
     model = builders.decoder(
-        "qwen3_moe", num_experts=4, num_experts_per_tok=4, moe_intermediate_size=16
+        "qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16
     )
-    inputs = builders.text_inputs(builders.words(1, 12))
-    artifact = npucc.compile(model, kwargs=inputs, quant="w8a16", allocator="greedy")
+    inputs, *calibration = (builders.text_inputs(builders.words(1, 48)) for _ in range(9))
+    artifact = npucc.compile(
+        model, kwargs=inputs, quant="w8a16", allocator="greedy", calibration=calibration
+    )
     assert "moe_linear" in {node.op for node in artifact.report.nodes} - host_operators(artifact)
-    assert relative_error(artifact(**inputs).logits, model(**inputs).logits) < 0.06
+    with torch.no_grad():
+        expected = model(**inputs, output_router_logits=True)
+    actual = artifact(**inputs).logits[0]
+    # Rounding may rightly flip a near tie between the second and the third expert.
+    ranked = torch.stack(expected.router_logits).sort(-1).values
+    is_clear = ((ranked[..., 2] - ranked[..., 1]) > 0.1 * ranked.std()).all(0)
+    assert is_clear.sum() > 16
+    assert relative_error(actual[is_clear], expected.logits[0, is_clear]) < 0.06
 
 
 def test_the_measured_error_is_the_artifacts_own():

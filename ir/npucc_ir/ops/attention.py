@@ -84,7 +84,7 @@ class Attention(MatrixOp, kind="attention"):
 def visible_ranges(
     offset: int, queries: int, window: int | None, causal: bool = True
 ) -> tuple[Range, ...]:
-    """For queries that follow `offset` earlier tokens. Each sees the latest `window` at most."""
+    """The ranges for queries after `offset` earlier tokens, each seeing the latest `window`."""
     end = offset + queries
     early = queries if window is None else min(max(window - offset, 0), queries)  # see the start
     ranges = [Range(0, early, 0, offset + early if causal else end, causal and early > 1)] * (

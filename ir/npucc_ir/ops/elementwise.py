@@ -16,7 +16,7 @@ class Elementwise(Op):
 
 
 class Unary(Elementwise):
-    """One without attributes is the ATen operator that has its kind as a name."""
+    """An op on one operand. One without attributes is the ATen operator that its kind names."""
 
     def infer(self, operands: Types) -> TensorType:
         dtype = operands[0].dtype

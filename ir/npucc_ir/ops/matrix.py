@@ -65,7 +65,7 @@ class Matmul(MatrixOp, OverLastAxis, kind="matmul"):
 
 
 class Recurrent(MatrixOp, OverAllAxes):
-    """One layer in one direction, with PyTorch's order of gates.
+    """One recurrent layer in one direction, with PyTorch's order of gates.
 
     Operands: x [steps, batch, features], input and hidden weights, input and hidden biases, and
     the initial states [batch, hidden]. Results: every step's output and the final states.

@@ -9,7 +9,7 @@ from npucc_ir.types import DType, TensorType
 
 
 class Reduce(Op):
-    """The reduced axes stay, with size 1."""
+    """A reduction. The reduced axes stay, with size 1."""
 
     axes: tuple[int, ...]
 
@@ -74,7 +74,7 @@ def _per_feature(operands: Types, axis: int) -> TensorType:
 
 
 class LayerNorm(Normalizing, OverLastAxis, kind="layer_norm"):
-    """Over the last axis, in at least 32 bits; then an optional weight and an optional bias."""
+    """Normalizes the last axis in at least 32 bits, with an optional weight and bias."""
 
     eps: float
     arity = range(1, 4)
@@ -85,7 +85,7 @@ class LayerNorm(Normalizing, OverLastAxis, kind="layer_norm"):
 
 
 class RmsNorm(Normalizing, OverLastAxis, kind="rms_norm"):
-    """Over the last axis, in at least 32 bits; an optional weight applies in its own type."""
+    """Divides by the last axis's RMS in at least 32 bits. A weight applies in its own type."""
 
     eps: float
     arity = range(1, 3)

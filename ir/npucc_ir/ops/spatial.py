@@ -29,7 +29,7 @@ def _window_counts(
 
 
 class Convolution(MatrixOp, OverAllAxes):
-    """Operands: x, a weight [out, in / groups, *kernel] and an optional bias."""
+    """A convolution of x with a weight [out, in / groups, *kernel], and an optional bias."""
 
     stride: Shape
     padding: Shape
@@ -70,7 +70,7 @@ class Conv(Convolution, kind="conv"):
 
 
 class ConvTranspose(Convolution, kind="conv_transpose"):
-    """Its weight is laid out as `conv`'s is, output channels first; PyTorch's is not."""
+    """A transposed convolution. Unlike PyTorch's, its weight has output channels first."""
 
     output_padding: Shape
 

@@ -27,7 +27,7 @@ def verify_generation(
     has_inputs: bool,
     tolerance: float | None,
 ) -> Verification:
-    """Given no `prompt` or inputs, a model that sees gets its example picture, others a text."""
+    """Compare each step's logits. By default a model that sees gets a picture, others a text."""
     if not hasattr(source.model, "generate"):
         raise error(Code.MISMATCH, "the artifact generates text, and the source can't")
     model = source.model.eval()
@@ -57,5 +57,5 @@ def verify_generation(
 
 
 def _centred(steps: Sequence[Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
-    """Softmax is blind to a shift of all logits, so that is neither an error nor hides one."""
+    """Subtract each step's mean. Softmax is blind to a shift, so that must not count."""
     return {f"logits.{n}": (each - each.mean()).to(dtype) for n, each in enumerate(steps)}

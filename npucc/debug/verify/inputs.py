@@ -20,7 +20,7 @@ _LEAVES = 3000
 
 
 def with_prepared(source: Source, path: Path) -> Source:
-    """The first sample that calibration would make of it, in the example's shapes."""
+    """Give a source the first sample that calibration would make of a file, as its example."""
     sample = next(read_samples(path, source.example, source.preprocessor), None)
     if not (isinstance(sample, Arrays) and sample.prepared):
         raise error(Code.BAD_INPUT, f"{path} is no tensor file, picture or text")
@@ -28,7 +28,7 @@ def with_prepared(source: Source, path: Path) -> Source:
 
 
 def with_natural_picture(source: Source) -> Source:
-    """The example's picture is made to reach extremes, beyond ranges that fit photographs."""
+    """Give a source a photo-like picture. Its own reaches beyond ranges that fit photographs."""
     if source.is_from_files and "pixel_values" in source.example and source.preprocessor:
         with suppress(NpuccError):  # it has no image processor
             return _with(source, source.preprocessor.image(dead_leaves(), "a made-up picture"))
@@ -36,7 +36,7 @@ def with_natural_picture(source: Source) -> Source:
 
 
 def dead_leaves(seed: int = 0) -> Image.Image:
-    """Overlapping discs whose sizes follow a power law have the statistics of a photograph."""
+    """Draw discs whose sizes follow a power law, which have the statistics of a photograph."""
     random, canvas = np.random.default_rng(seed), Image.new("RGB", (_SIDE, _SIDE), "gray")
     draw = ImageDraw.Draw(canvas)
     for _ in range(_LEAVES):

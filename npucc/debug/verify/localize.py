@@ -19,7 +19,7 @@ _SATURATED = 0.7  # of a node's added error
 
 
 def _misfolded(reference: Reference) -> Node | None:
-    """Rounding in a narrow type anywhere in the model reaches all that comes after it."""
+    """The first node that folding got wrong, by more than the model's narrowest type rounds."""
     results = [value for node in reference.captured.graph.nodes for value in node.results]
     allowed = max((float_tolerance(TORCH_DTYPES[value.dtype]) for value in results), default=0)
     wrong = {name for name, error in reference.fold_errors.items() if error > allowed}
@@ -29,7 +29,7 @@ def _misfolded(reference: Reference) -> Node | None:
 
 
 def fold_fault(reference: Reference, without: Callable[[str], Reference]) -> Fault | None:
-    """`without` folds and runs the graph again with a rule turned off."""
+    """Blame a fold, if one is wrong. `without` folds and runs the graph with a rule turned off."""
     if (node := _misfolded(reference)) is None:
         return None
     error = max(reference.fold_errors.get(value.name, 0) for value in node.results)
@@ -52,7 +52,7 @@ def fold_fault(reference: Reference, without: Callable[[str], Reference]) -> Fau
 
 
 class Localizer:
-    """Outputs are held against the float graph here, so that only quantization is on trial."""
+    """Finds the node that quantization harms, by holding outputs against the float graph's."""
 
     def __init__(self, replay: Replay, reference: Reference, checker: OutputChecker) -> None:
         self._replay, self._reference, self._checker = replay, reference, checker
@@ -97,7 +97,7 @@ class Localizer:
         )
 
     def _remedies(self, run: Run) -> tuple[dict[Node, Remedy], Run]:
-        """More bits first, and float if those don't do. Needless ones are dropped again."""
+        """Try more bits on suspects, and then float. Remedies that prove needless are dropped."""
         replay = self._replay
         remedies: dict[Node, Remedy] = {}
         for _ in range(_MOST_REMEDIES):
@@ -116,7 +116,7 @@ class Localizer:
         return remedies, run
 
     def _suspect(self, run: Run, remedies: Mapping[Node, Remedy] | None = None) -> Node | None:
-        """The first that adds much error to a failed output. The host only hands errors on."""
+        """The first node that adds much error to a failed output. The host only hands errors on."""
         graph, replay = self._replay.graph, self._replay
         failed = [graph.outputs[self._slots[c.name]] for c in self._checks(run) if not c.passed]
         reaching = {value.producer for value in ancestors(failed)}

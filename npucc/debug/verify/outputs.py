@@ -71,11 +71,11 @@ class OutputChecker:
         ]
 
     def _field(self, name: str) -> str:
-        """The tensors of one field, as of a cache, share a verdict on their plain error."""
+        """The field of an output. A cache's tensors share one verdict on plain error."""
         return name.partition(".")[0] if self.is_quantized else name
 
     def _check(self, name: str, found: Agreement, plain: float, expected: Tensor) -> OutputCheck:
-        """One scale for a tensor can lose its small channels and leave the plain error tiny."""
+        """Judge one output, also by its weighted error, in which lost small channels show."""
         default = _QUANTIZED_TOLERANCE if self.is_quantized else float_tolerance(expected.dtype)
         worst, tolerance = plain, default if self.tolerance is None else self.tolerance
         if self.is_quantized and found.weighted_error > _WEIGHTED_ALLOWANCE * plain:

@@ -28,7 +28,7 @@ from npucc_ir.graph import Graph, Value
 
 
 class Reference:
-    """The captured graph, which is the model call for call, folded again as the artifact's was.
+    """Gives the model's own tensor for each value, by folding its graph as the artifact's was.
 
     Each fold says which value replaces which, so both graphs can be run in float and compared.
     """

@@ -44,7 +44,7 @@ class Run(NamedTuple):
 
 
 class Replay:
-    """With the simulator's constants and kernels. Between nodes, codes travel as real numbers."""
+    """Runs an artifact node by node with the simulator's kernels, as it is or with remedies."""
 
     def __init__(
         self, file: ArtifactFile, reference: Reference, sample: Sample, resources: Resources
@@ -89,12 +89,12 @@ class Replay:
         return found
 
     def _rounder(self, node: Node) -> Node:
-        """A reshape or a slice adds no error, but may show that of the node that made its codes."""
+        """The node to charge with an error. A reshape or slice only shows its maker's."""
         maker = node.keeps_encoding and self._leaders[node.result].producer
         return maker if maker and {maker, node} <= self.in_integers else node
 
     def leaders_of(self, node: Node) -> set[Value]:
-        """Those of the encodings that an override of `node` widens."""
+        """The leaders of the encodings that an override of `node` widens."""
         return {self._leaders[v] for v in (*node.operands, *node.results) if v in self._leaders}
 
     def widening(self, node: Node) -> Remedy | None:
@@ -135,7 +135,7 @@ class Replay:
         return [(index, each.weight) for index, each in held if isinstance(each, LoadedWeight)]
 
     def _kept(self, value: Value, tensor: Tensor) -> Tensor:
-        """A value that only feeds a ReLU or a clip holds just the range that survives it."""
+        """The part of a tensor that is kept: before a ReLU or a clip, only what survives."""
         user = self._leaders.get(value, value).producer
         is_cut = user is not None and value in user.operands and value in self._encodings
         return run_kernel(user.op, [tensor])[0] if user and is_cut else tensor
@@ -150,7 +150,7 @@ class Replay:
         return tensor * self._divisors(value) if value.name in self._manifest.smoothed else tensor
 
     def _wide(self, encoding: Encoding, leader: Value) -> Encoding:
-        """An estimate of what calibration would give it."""
+        """Estimate the 16-bit encoding that calibration would give a value."""
         if encoding.bits == 16:
             return encoding
         if encoding.per_token:
@@ -179,7 +179,7 @@ class Replay:
         return bind_simulated(node, self._constants, encodings)
 
     def _bind_source(self, node: Node, encodings: Mapping[Value, Encoding]) -> Kernel:
-        """With the source's float weights, which also stand in for 8-bit ones."""
+        """Bind a node to the source's float weights, which also stand in for 8-bit ones."""
         in_float = bind_float(self._twins[node], self._resources)
 
         def rounded(value: Value, tensor: Tensor) -> Tensor:

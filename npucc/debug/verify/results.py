@@ -10,7 +10,7 @@ from npucc_ir.diagnostics import Diagnostic
 
 
 class Agreement(BaseModel):
-    """A figure that is infinite, as an exact tensor's SQNR is, is null in JSON."""
+    """How well two tensors agree. An infinite figure, such as an exact SQNR, is null in JSON."""
 
     max_abs_error: float
     relative_error: float  # RMS error over RMS value; for integers, the share that differ
@@ -33,7 +33,7 @@ class OutputCheck(Agreement):
 
 
 class NodeCheck(Agreement):
-    """Of the node's worst result."""
+    """How well a node's worst result agrees with the model's."""
 
     name: str
     op: str

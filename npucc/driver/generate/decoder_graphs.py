@@ -64,7 +64,7 @@ def _with_length(name: str, tensor: Tensor, length: int) -> Tensor:
 
 
 def _logits(model: Any, /, input_ids: Tensor, position_ids: Tensor, **images: Tensor) -> Tensor:
-    """Image features arrive merged: a row for every token, and whether it is an image's."""
+    """Run the decoder. Image features arrive as a row for every token, with a mask of images."""
     mask = torch.ones(input_ids.shape, dtype=torch.int64)
 
     def merge(decoder: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -116,7 +116,7 @@ def as_program(graph: Graph) -> Program:
 def add_cache(
     graph: Graph, windows: Mapping[int, int | None], context: int, causal: bool
 ) -> list[Node]:
-    """Returns the nodes in the template's order, with the cached attentions in their places."""
+    """Give each attention a cache, and return the nodes in the template's order."""
     offset, nodes = graph.add_input("offset", TensorType(DType.I32, ())), graph.nodes
     for layer, (number, window) in enumerate(windows.items()):
         plain = nodes[number]
@@ -135,13 +135,13 @@ def add_cache(
 
 
 def drop_logits(graph: Graph) -> None:
-    """What is left only fills the cache."""
+    """Cut a graph down to what fills the cache."""
     graph.set_outputs([])
     graph.erase_if_dead(graph.nodes)
 
 
 def from_ids_alone(graph: Graph) -> list[Node]:
-    """All that comes of positions, and what is done to token ids before they are looked up.
+    """The nodes that read only positions, or token ids before they are looked up.
 
     Rotation angles reach thousands of radians, which 16 bits can't hold closely enough.
     """

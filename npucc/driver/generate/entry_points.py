@@ -71,7 +71,7 @@ class GenerateTask(Task):
         self.entry_points = [decode, *followers, *towers.entry_points.values(), runs]
 
     def _step(self, name: str, tokens: int) -> EntryPoint:
-        """The decoder for so many tokens. One that has a name gets the cache."""
+        """Make the decoder's entry point for so many tokens. One without a name has no cache."""
         graph = self._template.at(tokens)
         is_causal = name != WINDOW or self._job.options.window_attention == "causal"
         nodes = (

@@ -88,7 +88,7 @@ class ShapeTemplate:
 
 
 def _between(a: Any, b: Any, way: Fraction) -> Any:
-    """What lies that share of the way from `a` to `b`."""
+    """Interpolate between `a` and `b`, which may differ only in sizes."""
     if a == b:
         return a
     if type(a) is int and type(b) is int and (found := a + (b - a) * way).denominator == 1:
@@ -109,7 +109,7 @@ def _between(a: Any, b: Any, way: Fraction) -> Any:
 
 
 def _token_numbers(user: Node, a: Value, b: Value, way: Fraction) -> Value | None:
-    """Routing to experts addresses each token's own row by `0, 0, 1, 1, ...`: no position."""
+    """Stretch the row numbers `0, 0, 1, 1, ...` that route tokens to experts, if `a` is those."""
     order = user.operands[-1].producer
     is_dispatched = order is not None and isinstance(order.op, ops.MoeDispatch)
     is_row_index = isinstance(user.op, ops.ScatterNd) and a is user.operands[2]

@@ -45,7 +45,7 @@ class _CalledTower(Exception):
 
 
 class VisionTowers:
-    """A model without a tower has no variants."""
+    """The entry points of a model's vision tower. A model without a tower has none."""
 
     def __init__(self, job: Job, trace: Tracer) -> None:
         sizes, self.model, self._trace = job.options.image_size, job.source.model, trace

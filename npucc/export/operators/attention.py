@@ -31,7 +31,7 @@ def _for_each_head(w: Writer, x: str, shape: Shape, heads: int) -> str:
 
 
 def _mixed(w: Writer, scores: str, v: str, bits: int) -> str:
-    """As on the NPU, the weights are unsigned codes that peak at the top, divided at the end."""
+    """Mix values as the NPU does, by unsigned codes that peak at the top, divided at the end."""
     if not bits:
         return w("MatMul", w("Softmax", scores), v)
     step = w.constant(1 / ((1 << bits) - 1)), w.array(np.zeros((), f"uint{bits}"))
@@ -48,7 +48,7 @@ def _attended(
     masks: list[tuple[str, bool]],
     blind: str | None,
 ) -> str:
-    """Each mask says whether it is boolean. `blind` is None if every query sees a key."""
+    """Write attention. Each mask says if it is boolean; `blind` is None if no query is."""
     dtype, heads = node.result.dtype, node.result.shape[1]
     stored = node.operands[4:6] if isinstance(op, ops.CachedAttention) else node.operands[1:3]
     k, v = (_for_each_head(w, x, s.shape, heads) for x, s in zip(operands[1:], stored, strict=True))
@@ -82,7 +82,7 @@ def attention(w: Writer, op: ops.Attention, node: Node, q: str, k: str, v: str, 
 def cached_attention(
     w: Writer, op: ops.CachedAttention, node: Node, q: str, *operands: str
 ) -> list[str]:
-    """The result, and both caches as they are afterwards."""
+    """Write cached attention, giving its result and both caches as they are afterwards."""
     k, v, offset, keys, values = operands
     queries, capacity = node.result.shape[2], node.operands[4].shape[2]
     query = w.ints(np.arange(queries)[:, None])

@@ -35,7 +35,7 @@ def _activated(w: Writer, name: str, x: str) -> str:
 
 
 def _softplus(w: Writer, x: str, dtype: DType) -> str:
-    """ONNX's own overflows by its definition."""
+    """Write a softplus that can't overflow, as ONNX's own does by its definition."""
     tail = w("Softplus", w("Neg", w("Abs", x)))
     return w("Add", w("Max", x, w.constant(0, dtype)), tail)
 
@@ -111,7 +111,7 @@ def softmax(w: Writer, op: ops.Softmax | ops.LogSoftmax, node: Node, x: str) -> 
 
 
 def _parameters(w: Writer, node: Node, given: tuple[str, ...]) -> list[str]:
-    """In the type of what they apply to."""
+    """Cast a norm's parameters to the type of what they apply to."""
     dtype, pairs = w.dtype(node.result.dtype), zip(given, node.operands[1:], strict=True)
     return [name if w.dtype(v.dtype) is dtype else w.cast(name, dtype) for name, v in pairs]
 

@@ -27,7 +27,7 @@ def linear(w: Writer, op: ops.Linear, node: Node, x: str, *parameters: str) -> s
 
 
 def linear_as_matmul(w: Writer, op: ops.Op, node: Node, x: str, weight: str, *bias: str) -> str:
-    """A constant weight has been stored transposed."""
+    """Write a linear layer as MatMul and Add. A constant weight has been stored transposed."""
     product = w("MatMul", x, weight if node.operands[1].is_constant else w("Transpose", weight))
     return w("Add", product, *bias) if bias else product
 
@@ -47,7 +47,7 @@ def conv(w: Writer, op: ops.Convolution, node: Node, x: str, weight: str, *bias:
 
 @exports(ops.MaxPool, ops.AvgPool)
 def pool(w: Writer, op: ops.Pool, node: Node, x: str) -> str:
-    """Padding at the end stands for `ceil_mode`, on whose last window runtimes disagree."""
+    """Write a pool, with padding at the end for `ceil_mode`, on which runtimes disagree."""
     axes = zip(node.result.shape[2:], op.stride, op.kernel, op.dilation, strict=True)
     spans = [(count - 1) * s + (k - 1) * d + 1 for count, s, k, d in axes]
     sizes = zip(spans, node.operands[0].shape[2:], op.padding, strict=True)
@@ -78,7 +78,7 @@ def adaptive_pool(w: Writer, op: ops.AdaptiveAvgPool, node: Node, x: str) -> str
 
 
 def _axis_by_axis(w: Writer, node: Node, x: str) -> str:
-    """Resampling that ONNX has no name for. npucc's kernel tells each element's shares."""
+    """Write resampling that ONNX has no name for, with the shares that npucc's kernel gives."""
     space = node.operands[0].shape[2:]
     for axis, size in enumerate(space):
         lines = torch.eye(size).reshape(
@@ -138,7 +138,7 @@ def recurrent(w: Writer, op: ops.Recurrent, node: Node, x: str, *operands: str) 
 
 
 def _sorted(w: Writer, x: str, length: int) -> list[str]:
-    """ONNX's TopK keeps equal values in order."""
+    """Write a stable sort. ONNX's TopK keeps equal values in order."""
     return w.several("TopK", [x, w.ints([length])], 2, largest=0)
 
 

@@ -163,7 +163,7 @@ def roll(b: Lowerer, x: Value, shifts: Shape, dims: Shape) -> Value:
 
 
 def _amounts(x: Value, pad: Shape) -> tuple[Shape, Shape]:
-    """PyTorch lists padding from the last axis backwards."""
+    """The padding before and after each axis, from PyTorch's list, which runs backwards."""
     untouched = (0,) * (x.rank - len(pad) // 2)
     return untouched + tuple(pad[-2::-2]), untouched + tuple(pad[::-2])
 

@@ -23,7 +23,7 @@ def _axes(x: Value, dim: Dims) -> Shape:
 
 
 def _reduce(b: Lowerer, op: type[ops.Reduce], x: Value, dim: Dims) -> Value:
-    """With the reduced axes kept."""
+    """Add a reduction that keeps the reduced axes."""
     x = b.with_rank(x, max(x.rank, 1))
     if not x.type.elements and op in (ops.ReduceMax, ops.ReduceMin):
         raise Unsupported("its operand is empty")

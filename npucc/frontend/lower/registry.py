@@ -95,7 +95,7 @@ def lowers(
 
 @cache
 def is_taken_whole(operator: OpOverload) -> bool:
-    """A composite view is decomposed even if it has a lowering: that shows whether it copies."""
+    """Whether a composite is recorded whole. A view never is: decomposing shows if it copies."""
     return operator_name(operator) in LOWERINGS and not operator.is_view
 
 

@@ -40,7 +40,7 @@ def convolution(
 
 
 def _batched(b: Lowerer, op: ops.Op, x: Value, axes: int) -> Value:
-    """PyTorch's pools also take a single image."""
+    """Apply a pool, also to a single image without a batch axis, as PyTorch allows."""
     pooled = b(op, b.with_rank(x, axes + 2))
     return b.reshape(pooled, pooled.shape[-x.rank :])
 

@@ -27,7 +27,7 @@ from npucc_ir.text import is_printed_in_full, print_graph
 
 
 class Index(BaseModel):
-    """Constants go by their names in the graph's text, which holds only the small literals."""
+    """The index of an `.nir` file. Constants go by their names in the graph's text."""
 
     model_config = ConfigDict(ser_json_inf_nan="constants")
 
@@ -46,7 +46,7 @@ class Index(BaseModel):
 
 
 def write_nir(path: Path, parsed: CapturedGraph) -> None:
-    """A file with weights stays mappable, and one without is compressed."""
+    """Write an `.nir` file. One with weights stays mappable, and one without is compressed."""
     program, has_values = parsed.program, parsed.inputs is not None
     text = print_graph(program.graph, data=False)  # this also names the constants
     constants = [value for value in program.graph.constants() if not is_printed_in_full(value)]
@@ -89,7 +89,7 @@ class _NirFile(Archive):
 
 
 def read_nir(path: Path) -> CapturedGraph:
-    """Weights are read only when they are needed."""
+    """Open an `.nir` file. Its weights are read only when they are needed."""
     file = _NirFile.open(path)
     index, memory = file.model("index.json", Index), StoredTensors(file)
     graph = file.parsed_graph("graph.txt")

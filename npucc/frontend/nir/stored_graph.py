@@ -37,14 +37,14 @@ class CapturedGraph:
         return {name: pytree.rebuild(each, tensors) for name, each in signature.arguments.items()}
 
     def copy(self) -> CapturedGraph:
-        """Folds change a graph in place."""
+        """Copy it with its graph, which folds change in place."""
         return replace(self, program=replace(self.program, graph=copied(self.program.graph)[0]))
 
 
 def values_of(
     program: Program, inputs: Sequence[Tensor], wanted: Sequence[Value], with_guards: bool = False
 ) -> list[Tensor]:
-    """Runs as much of the graph as it takes, and lets go of each tensor after its last use."""
+    """Compute the `wanted` values, running only as much of the graph as that takes."""
     graph = program.graph
     given = dict(zip(graph.inputs, [*inputs, *map(evaluate, program.initial_state)], strict=True))
     needed = {value.producer for value in ancestors(wanted)}
@@ -52,7 +52,7 @@ def values_of(
 
 
 def flat_signature(graph: Graph, state: Sequence[Write] = ()) -> Signature:
-    """Each input is an argument of its own, and the result is a tuple."""
+    """The signature in which each input is an argument of its own, and the result a tuple."""
     slots = sorted(set(range(len(graph.outputs))) - {write.output for write in state})
     result = Items(items=[TensorRef(tensor=slot) for slot in slots], kind="tuple")
     return Signature.flat(graph, result, state)

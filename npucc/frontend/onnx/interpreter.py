@@ -36,7 +36,7 @@ class _Scope:
 
 
 class OnnxModel(FileModel):
-    """Returns the graph's outputs in a mapping, which also takes their positions."""
+    """Runs an ONNX graph, and returns its outputs in a mapping that also takes positions."""
 
     def __init__(self, model: ir.Model, path: Path, declared: Sequence[DeclaredInput]) -> None:
         super().__init__([each.name for each in declared], declared)
@@ -194,7 +194,7 @@ class _Run:
 
 
 def _ends_with_its_readers(value: ir.Value, graph: ir.Graph | ir.Function) -> bool:
-    """Dropping such a value keeps a run in PyTorch from holding every activation."""
+    """Whether a value can be dropped after its last reader, so that a run holds few of them."""
     own = graph.graph if isinstance(graph, ir.Function) else graph
     producer = value.producer()
     is_local = producer is not None and producer.graph is own and not value.is_graph_output()

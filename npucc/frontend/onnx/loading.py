@@ -115,7 +115,7 @@ def _dimension(dim: int | ir.SymbolicDim, own_name: str) -> int | str:
 
 
 def _name_nodes(model: OnnxModel) -> None:
-    """A node without a name of its own gets its operator and position, which is also its source."""
+    """Give each node a unique name, by default its operator and position, and its source."""
     nodes = [node for graph in _graphs(model.onnx) for node in graph]
     taken: set[str] = set()
     for position, node in enumerate(nodes):
@@ -126,7 +126,7 @@ def _name_nodes(model: OnnxModel) -> None:
 
 
 def _fold_constant_nodes(graph: ir.Graph) -> None:
-    """Some exporters store weights in Constant nodes. As initializers they are held alike."""
+    """Turn Constant nodes into initializers, since some exporters store weights in them."""
     for node in list(graph):
         value = node.attributes.get("value")
         is_constant = node.op_identifier() == ("", "Constant", "") and len(node.outputs) == 1
@@ -138,7 +138,7 @@ def _fold_constant_nodes(graph: ir.Graph) -> None:
 
 
 def _refusals(model: OnnxModel) -> Iterator[Place]:
-    """What can be told without running anything, so that one error lists it all."""
+    """The nodes that can be refused without running anything, so that one error lists them all."""
     roots: list[ir.Graph | ir.Function] = [model.onnx.graph]
     for root in roots:
         for node in ir.traversal.RecursiveGraphIterator(root):

@@ -11,7 +11,7 @@ from npucc_ir.diagnostics import Code, Diagnostic, count, diagnostic
 
 
 def drop_rounding(model: OnnxModel) -> list[Diagnostic]:
-    """Each pair becomes a clip to its range, since exporters drop a ReLU that the range implies."""
+    """Replace each Q/DQ pair by a clip to its range, as exporters drop a ReLU that it implies."""
     graph = model.onnx.graph
     bounds_as_operands = graph.opset_imports.get("", 0) >= 11  # before, they were attributes
     dropped = 0
@@ -54,7 +54,7 @@ def _is(node: ir.Node, op_type: str) -> bool:
 
 
 def _range(node: ir.Node, model: OnnxModel) -> tuple[float, float] | None:
-    """None unless the node has one constant scale and zero point, and converts no type."""
+    """A Q or DQ node's range, if it has one constant scale and zero point and converts no type."""
     parameters = [value.const_value for value in node.inputs[1:] if value is not None]
     plain = [p for p in parameters if p is not None and p.size == 1 and p.dtype in DTYPES]
     if not plain or len(plain) != len(parameters) or node.attributes.get_int("output_dtype"):

@@ -78,7 +78,7 @@ def _mapped(tensor: ir.ExternalTensor, model_path: Path) -> NDArray[Any]:
 
 
 def _inside_folder(location: str, model_path: Path) -> Path:
-    """A model hub's cache links the model and its data alike to files in one other folder."""
+    """Resolve external data, which must lie with the model or, in a hub's cache, with its blob."""
     relative = Path(location)
     path = (model_path.parent / relative).resolve()
     is_inside = path.is_relative_to(model_path.parent.resolve())

@@ -19,7 +19,7 @@ def _small(amount: Any) -> Any:
 
 
 def _bounded(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Only numbers of a sane size, so that no chain of these can fill the memory."""
+    """Restrict a function to numbers of a sane size, so that no chain of calls fills the memory."""
 
     def checked(*numbers: Any) -> Any:
         if not all(
@@ -73,7 +73,7 @@ _SYNTAX: dict[type[ast.AST], str] = {
 
 
 def evaluate(text: str, names: Mapping[str, Any]) -> Any:
-    """A size as SymPy writes it, or a guard such as `L['x'].size()[0] % 2 == 0`."""
+    """Evaluate a size as SymPy writes it, or a guard such as `L['x'].size()[0] % 2 == 0`."""
 
     def applied(op: ast.AST, *operands: ast.expr) -> Any:
         return ARITHMETIC[f"_operator.{_SYNTAX[type(op)]}"](*map(value, operands))

@@ -88,7 +88,7 @@ def function_of(target: str) -> Callable[..., Any] | str:
 
 
 def place_of(node: Json) -> tuple[str, str]:
-    """Its module path, and the innermost line that is not torch's own."""
+    """A node's module path, and the innermost line that is not torch's own."""
     metadata = node.get("metadata", {})
     innermost = metadata.get("nn_module_stack", "").split(";")[-1].split(",")
     frames = re.findall(r'File "([^"]*)", line (\d+)', metadata.get("stack_trace", ""))
@@ -158,7 +158,7 @@ class ExportedModel(FileModel):
         return trees.build(self.result, iter(outputs), module.get("treespec_namedtuple_fields", {}))
 
     def _check_sizes(self, named: Mapping[str, Any], flat: Mapping[str, Any]) -> None:
-        """The graph holds only for sizes that meet what the export assumed."""
+        """Check that the inputs' sizes meet what the export assumed."""
         for name in self.declared:
             self.check_input(name, flat[name])
         if all(flat[name].shape == shape for name, shape in self.example_shapes.items()):

@@ -18,7 +18,7 @@ Fields = Mapping[str, Any]  # of each named tuple, by its type's name
 
 
 def keys_of(spec: Spec, fields: Fields) -> Sequence[Any] | None:
-    """None if its parts go by position."""
+    """The keys of a container's parts, or None if they go by position."""
     if spec["type"] == "collections.namedtuple":
         return fields.get(spec["context"], {}).get("field_names")  # type: ignore[no-any-return]
     context = json.loads(spec["context"]) if isinstance(spec["context"], str) else spec["context"]
@@ -31,7 +31,7 @@ def keys_of(spec: Spec, fields: Fields) -> Sequence[Any] | None:
 
 
 def leaves(spec: Spec, given: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """Each with its path. Without `given`, there are only the paths."""
+    """Yield each leaf of `given` with its path. Without `given`, there are only the paths."""
     if spec["type"] is None:
         yield path, given
         return

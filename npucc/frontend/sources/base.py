@@ -80,7 +80,7 @@ class Source(ABC):
 
     @property
     def has_values(self) -> bool:
-        """False for a graph that was saved without its weights."""
+        """Whether it has weights and inputs, as a graph that was saved without them hasn't."""
         return True
 
     @property

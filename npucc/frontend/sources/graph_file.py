@@ -25,7 +25,7 @@ class GraphFileSource(ModuleSource):
 
     @staticmethod
     def of(model: FileModel, request: Request, **fields: Any) -> GraphFileSource:
-        """If the file has no example and none is given, one is made up in the first shapes."""
+        """Make the source. Without any example, one is made up in the first `--shapes`."""
         source = GraphFileSource(model, is_from_files=True, **fields)
         source.bound_to = "--shapes" if request.shapes else source.bound_to
         if not (source.kwargs or request.has_inputs):

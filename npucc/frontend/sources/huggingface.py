@@ -1,4 +1,4 @@
-"""A Transformers model as a SOURCE: by its id, from a folder, or a stock example."""
+"""A Transformers model as a SOURCE, and how one is opened by its id or from a folder."""
 
 from __future__ import annotations
 
@@ -6,9 +6,8 @@ from dataclasses import replace
 
 from npucc.frontend.capture import result_shapes
 from npucc.frontend.sources.base import Call, Captured, Request, Source
-from npucc.frontend.sources.module import ModuleSource, from_factory
+from npucc.frontend.sources.module import ModuleSource
 from npucc.hf.checkpoint import stored_paths
-from npucc.hf.examples import build_example
 from npucc.hf.loading import can_generate, dummy_inputs_for, load
 from npucc.hf.preprocess import Preprocessor
 from npucc_ir.origin import Origin
@@ -33,7 +32,7 @@ class HuggingFaceSource(ModuleSource):
 
 
 def open_pretrained(name: str, request: Request) -> Source:
-    """Unless a task or inputs are given, a model that can generate is compiled to."""
+    """Open an id or a folder. Unless a task or inputs are given, a language model generates."""
     model, loaders, float_modules = load(name, request.weights, request.trust)
     source = HuggingFaceSource(
         model, is_from_files=True, float_modules=float_modules, loaders=loaders
@@ -43,7 +42,3 @@ def open_pretrained(name: str, request: Request) -> Source:
         if not source.generates:
             source.kwargs = dummy_inputs_for(model, name).inputs(result_shapes)
     return source
-
-
-def open_example(name: str, request: Request) -> Source:
-    return from_factory(name, lambda: build_example(name.removeprefix("example:"), result_shapes))

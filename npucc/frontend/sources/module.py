@@ -1,21 +1,18 @@
-"""A PyTorch module as a SOURCE: given as it is, or made by a function."""
+"""A PyTorch module as a SOURCE."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from npucc.frontend.capture import Capture, capture, positional_names
 from npucc.frontend.importer import import_capture
-from npucc.frontend.sources.base import Call, Captured, Request, Source
+from npucc.frontend.sources.base import Call, Captured, Source
 from npucc.interp.calls import in_model_precision
-from npucc.util.plugins import import_file
-from npucc_ir.diagnostics import Code, NpuccError, describe, did_you_mean, error
 from npucc_ir.graph import with_ingredients
 from npucc_ir.tensors import Weight
 
@@ -52,52 +49,3 @@ class ModuleSource(Source):
 
     def _dtypes(self) -> Iterable[torch.dtype]:
         return (each.dtype for each in self.model.parameters())
-
-
-def from_module(model: nn.Module) -> ModuleSource:
-    if not isinstance(model, nn.Module):
-        message = f"the model must be a torch.nn.Module, and is a {type(model).__name__}"
-        raise error(Code.BAD_SOURCE, message)
-    if not hasattr(model, "name_or_path"):
-        return ModuleSource(model)
-    from npucc.frontend.sources.huggingface import HuggingFaceSource
-
-    return HuggingFaceSource(model)
-
-
-def open_function(name: str, request: Request) -> Source:
-    """Open `file.py:function`."""
-    file, _, function = name.rpartition(":") if not name.endswith(".py") else (name, "", "")
-    module = import_file(Path(file))
-    if not callable(factory := getattr(module, function, None)):
-        help = (
-            did_you_mean(function, vars(module)) or "name a function that returns (model, inputs)"
-        )
-        raise error(Code.BAD_SOURCE, f"{file} has no function {function}".rstrip(), help=help)
-    return from_factory(name, factory)
-
-
-def from_factory(source: str, factory: Callable[[], Any]) -> Source:
-    try:
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)  # so that `verify` gets the random weights that `compile` got
-            made = factory()
-    except Exception as failure:
-        if isinstance(failure, NpuccError):
-            raise
-        raise error(Code.BAD_SOURCE, f"{source} raised {describe(failure)}") from failure
-    match made:
-        case (nn.Module() as model, Mapping() | Tensor() | tuple() | list() as inputs):
-            args, kwargs = as_arguments(inputs)
-        case (nn.Module() as model, tuple() | list() as args, Mapping() as kwargs):
-            pass
-        case _:
-            raise error(Code.BAD_SOURCE, f"{source} must return (model, args) or (model, kwargs)")
-    return replace(from_module(model), args=args, kwargs=kwargs)
-
-
-def as_arguments(inputs: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
-    """The `args` and `kwargs` that a mapping, one tensor or a sequence stands for."""
-    if isinstance(inputs, Mapping):
-        return (), inputs
-    return (inputs,) if isinstance(inputs, Tensor) else tuple(inputs), {}

@@ -26,8 +26,8 @@ class SourceKind(NamedTuple):
 _HERE = "npucc.frontend"
 # A name is of the first kind that it matches. A form that starts with a dot is a file's suffix.
 KINDS = [
-    SourceKind("example:NAME", r"example:.*", f"{_HERE}.sources.huggingface:open_example"),
-    SourceKind("file.py:function", r".+\.py(:\w*)?", f"{_HERE}.sources.module:open_function"),
+    SourceKind("example:NAME", r"example:.*", f"{_HERE}.sources.python:open_example"),
+    SourceKind("file.py:function", r".+\.py(:\w*)?", f"{_HERE}.sources.python:open_function"),
     SourceKind(".onnx", r"(?i).*\.onnx", f"{_HERE}.onnx.loading:open_onnx", needs_onnx=True),
     SourceKind(".pt2", r"(?i).*\.pt2", f"{_HERE}.pt2.loading:open_pt2"),
     SourceKind(".nir", r"(?i).*\.nir", f"{_HERE}.nir.source:open_nir"),

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from npucc.frontend.sources.base import Request, Source
-from npucc.frontend.sources.module import as_arguments, from_module
+from npucc.frontend.sources.python import as_arguments, from_module
 from npucc.frontend.sources.registry import opener_of
 from npucc.interp.tensor_files import read_tensors
 from npucc.options.config import WeightLoading

@@ -38,7 +38,7 @@ _NOT_INFERENCE = re.compile(r"backward|sparse|^mkldnn_|^fbgemm_|^set_?$|^set_dat
 
 @cache
 def why_not_allowed(operator: OpOverload) -> str:
-    """Empty if it is allowed."""
+    """Why a file may not call an operator; empty if it may."""
     name, namespace = opname(operator), operator.namespace
     if not is_dispatched(operator):
         return "it belongs to TorchScript's interpreter"

@@ -66,7 +66,7 @@ def attend(
     scale: float,
     encode_weights: Callable[[Tensor], Tensor] = lambda weights: weights,
 ) -> Tensor:
-    """The integer kernel passes whole numbers, its own `scale`, and a way to round the weights."""
+    """Attend block by block. The integer kernel passes codes, a `scale` and `encode_weights`."""
     heads_shared = q.shape[1] // k.shape[1]
     if op.blind == "mean":
         for_blind = v.mean(2, keepdim=True) * encode_weights(v.new_ones(1))
@@ -105,7 +105,7 @@ def over_cache(
     operands: Sequence[Tensor],
     attend_to: Callable[[ops.Attention, Tensor, Tensor, Tensor], Tensor],
 ) -> Tensor:
-    """The one kernel that writes to operands. Padding tokens past the cache's end give zeros."""
+    """Write into the cache and attend to it. Padding tokens past its end give zeros."""
     q, k, v, offset, keys, values = operands
     start, queries = int(offset), q.shape[2]
     if not 0 <= start < keys.shape[2]:

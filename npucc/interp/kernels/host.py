@@ -66,7 +66,7 @@ def opaque(op: ops.Opaque, *operands: Tensor) -> Sequence[Tensor]:
 
 
 def call_functionally(operator: OpOverload, arguments: dict[str, Any]) -> Any:
-    """A call that writes to arguments writes to copies, and returns those after its results."""
+    """Call an operator without mutation: it writes to copies, which follow its results."""
     written = written_arguments(operator)
     # A graph has no strides. Custom kernels and reinterpreting views need the plain ones.
     is_picky = operator.namespace != "aten" or opname(operator).startswith("view")
@@ -100,7 +100,7 @@ def require_allowed(target: str) -> None:
 
 
 def require_allowed_calls(graph: Graph) -> None:
-    """So that a file is refused before any of it runs."""
+    """Refuse a graph that calls what it may not, before any of it runs."""
     for node in graph.nodes:
         if isinstance(node.op, ops.Opaque):
             require_allowed(node.op.target)

@@ -36,7 +36,7 @@ def reduce_prod(op: ops.ReduceProd, x: Tensor) -> Tensor:
 
 @kernel(ops.LogSoftmax)
 def log_softmax(op: ops.LogSoftmax, x: Tensor) -> Tensor:
-    """The sum leaves out the peak's own 1, which would round a near-certainty's share to 0."""
+    """Log-softmax, summed without the peak's own 1, which would round a tiny remainder to 0."""
     if not x.numel():
         return x
     peak, at = x.max(op.axis, keepdim=True)

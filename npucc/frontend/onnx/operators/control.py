@@ -23,7 +23,7 @@ from npucc_ir.diagnostics import NpuccError
 
 @defines("If", recorded=True)
 def if_(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> tuple[Any, ...]:
-    """As with `torch.cond`, both branches run if they agree in shape. If not, a guard picks one."""
+    """Run both branches if they agree in shape, as `torch.cond` does. If not, guard the choice."""
     if not is_known(condition) and (pairs := _alike(then_branch, else_branch)) is not None:
         return tuple(torch.where(condition.reshape(()), a, b) for a, b in pairs)
     return tuple((then_branch if number(condition) else else_branch).run())

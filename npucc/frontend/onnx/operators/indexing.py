@@ -22,7 +22,7 @@ _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
 
 
 def _from_start(indices: Tensor, size: int) -> Tensor:
-    """ONNX counts a negative index from the end, and some of torch's operators refuse it."""
+    """Make negative indices, which ONNX counts from the end, fit operators that refuse them."""
     if is_known(indices) and min(numbers(indices), default=0) >= 0:
         return indices.long()
     return torch.where(indices < 0, indices + size, indices).long()
@@ -97,7 +97,7 @@ def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int) -> Ten
 def top_k(
     x: Tensor, k: Number, *, axis: int, largest: int = 1, sorted: int = 1
 ) -> tuple[Tensor, Tensor]:
-    """Of equal values ONNX takes the first, which `torch.topk` doesn't promise."""
+    """Take the top values, and of equal ones the first, which `torch.topk` doesn't promise."""
     values, indices = x.sort(dim=axis, descending=bool(largest), stable=True)
     return values.narrow(axis, 0, number(k)), indices.narrow(axis, 0, number(k))
 

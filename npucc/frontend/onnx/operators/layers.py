@@ -76,7 +76,7 @@ def group_norm(
 
 
 def _stashed(x: Tensor, stash_type: int) -> Tensor:
-    """npucc's norms compute in at least 32 bits by themselves."""
+    """The operand in its stash type, which npucc's norms need only beyond 32 bits."""
     return x.double() if dtype_of(stash_type) is torch.float64 else x
 
 

@@ -59,7 +59,7 @@ def dequantize(
 
 
 def _centred(x: Tensor, zero: Tensor | None, axis: int) -> Tensor:
-    """In float64, which sums any such products exactly."""
+    """Subtract the zero point in float64, which sums any such products exactly."""
     if zero is None:
         return x.double()
     return x.double() - _parameter(zero, x, axis)

@@ -32,7 +32,7 @@ WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # torch can do littl
 
 
 class Refused(Exception):
-    """Its text says why a node can't be imported."""
+    """A node can't be imported, for the reason in its text."""
 
 
 class Window(TypedDict, total=False):
@@ -77,7 +77,7 @@ OPERATORS: dict[str, Operator] = {}
 
 
 def defines(names: str, *, recorded: bool = False, unsigned: bool = False) -> Callable[[F], F]:
-    """If `recorded`, it is never computed ahead: its result may be large, or it runs subgraphs."""
+    """Register ONNX operators. A `recorded` one may be large, and is never computed ahead."""
 
     def register(function: F) -> F:
         parameters = frozenset(inspect.signature(function).parameters)
@@ -95,7 +95,7 @@ def is_known(given: Any) -> bool:
 
 
 def numbers(given: Tensor | Sequence[Any] | float | None) -> list[Any]:
-    """Reading a value that depends on the model's inputs guards it."""
+    """Read a value as a list. If it depends on the model's inputs, that guards it."""
     if isinstance(given, ProxyTensor):
         return list(given.reshape(-1).tolist())
     if isinstance(given, Tensor):
@@ -138,6 +138,6 @@ def along(vector: Tensor, axis: int, rank: int) -> Tensor:
 
 
 def padded(x: Tensor, before: Sequence[int], after: Sequence[int], value: float = 0) -> Tensor:
-    """The amounts are those of the last axes."""
+    """Pad the last axes by these amounts."""
     amounts = [n for pair in reversed(list(zip(before, after, strict=True))) for n in pair]
     return torch.constant_pad_nd(x, amounts, value) if any(amounts) else x

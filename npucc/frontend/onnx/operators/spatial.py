@@ -109,7 +109,7 @@ def conv_transpose(
 
 
 def _pooled_by_torch(kind: str, x: Tensor, axes: list[_Axis], **options: object) -> Tensor | None:
-    """Uneven padding that takes no part is even padding, with some windows dropped."""
+    """Pool with torch's even padding and drop some windows, if that gives the uneven padding."""
     for ceil_mode in (False, True):
         even = [found for axis in axes if (found := _evenly_padded(axis, ceil_mode))]
         if len(even) == len(axes):
