@@ -16,8 +16,8 @@ import npucc
 
 ROOT = Path(__file__).parents[1]
 FILES = [path for top in ("npucc", "ir", "targets") for path in (ROOT / top).rglob("*.py")]
-# Torch with Transformers, the extra, and the solver.
-SLOW_TO_IMPORT = {"torch", "transformers", "onnx", "ortools"}
+# Torch with Transformers, the extras, and the solver.
+SLOW_TO_IMPORT = {"torch", "transformers", "onnx", "soundfile", "soxr", "ortools"}
 
 
 @cache

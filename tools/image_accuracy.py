@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 import npucc
+from npucc.data.items import Prompt
+from npucc.data.reader import Reader
 from npucc.frontend.sources.resolve import resolve
-from npucc.hf.preprocess import Preprocessor
-from npucc.quant.datasets import read_samples
 
 
 def main() -> None:
@@ -27,11 +27,13 @@ def main() -> None:
     arguments = parser.parse_args()
 
     source = resolve(arguments.model)
-    images = list(read_samples(arguments.images, source.kwargs, Preprocessor(source.model)))
+    pictures = (item for item in Reader(arguments.images) if isinstance(item, Prompt))
+    samples = (source.preprocessor.samples(each, source.example, False) for each in pictures)
+    images = [sample.pieces[0] for own in samples for sample in own]
 
     @torch.no_grad()
     def distributions(model: Callable[..., Any]) -> torch.Tensor:
-        return torch.cat([model(**image.arrays).logits for image in images]).log_softmax(-1)
+        return torch.cat([model(**image.arguments).logits for image in images]).log_softmax(-1)
 
     expected = distributions(source.model)
     for path in arguments.artifacts:

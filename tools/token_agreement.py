@@ -18,11 +18,10 @@ from typing import Any
 import torch
 
 import npucc
+from npucc.data.pictures import read_picture
 from npucc.frontend.sources.resolve import resolve
 from npucc.hf.chat import Chat
 from npucc.hf.image_batching import count_features
-from npucc.quant.datasets import read_image
-from npucc_ir.diagnostics import Code
 
 _QUESTIONS = [
     "What is the capital of France?",
@@ -64,7 +63,7 @@ def main() -> None:
     )
     generator = artifact._generator
     images = [
-        read_image(path, Code.UNREADABLE_FILE).resize(generator.generation.towers[0].sizes[0])
+        read_picture(path).resize(generator.generation.towers[0].sizes[0])
         for path in arguments.photos
     ]
     asked = [("What is in this photo?", [image]) for image in images] or [

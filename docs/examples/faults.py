@@ -84,9 +84,14 @@ def stack():
     return nn.Sequential(*layers).eval(), (torch.ones(256, 512),)
 
 
+def recurrent():
+    return nn.GRUCell(8, 8).eval(), (torch.ones(2, 8), torch.zeros(2, 8))
+
+
 def write_files():
     import onnx
     import onnx.parser
+    import soundfile
     from PIL import Image
 
     Path("slow.toml").write_text('extends = "generic"\nnpu.clock_ghz = -1\n')
@@ -97,6 +102,13 @@ def write_files():
     Path("remote/config.json").write_text(json.dumps(config))
     np.save("wide.npy", np.ones((2, 9)))
     np.save("negative.npy", -np.ones((2, 8)))
+    samples = np.random.default_rng(0).random((16, 2, 8))
+    Path("samples").mkdir(exist_ok=True)
+    Path("samples/notes.pdf").touch()
+    np.save("samples/all.npy", samples)
+    np.save("bytes.npy", 255 * samples[0])
+    np.save("mixed.npy", [*samples, 255 * samples[0]])
+    soundfile.write("clip.wav", samples.flatten(), 8000)
     np.save("token.npy", np.array([9]))
     Image.new("RGB", (100, 60)).save("photo.png")
     graphs = {

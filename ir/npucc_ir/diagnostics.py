@@ -54,6 +54,10 @@ class Code(StrEnum):
     NO_RESOURCES = "E303"
     NO_CALIBRATION = "W301"
     WRECKED = "W302"
+    FEW_SAMPLES = "W303"
+    SPOILING_SAMPLE = "W304"
+    STATE_ROLLED_OUT = "W305"
+    UNUSED_FILES = "N301"
 
     BAD_ARTIFACT = "E401"
     WRITE_FAILED = "E402"
@@ -66,7 +70,9 @@ class Code(StrEnum):
     GUARD_FAILED = "E502"
     KERNEL_FAILED = "E503"
     MISMATCH = "E504"
+    SATURATED = "W501"
     RESIZED = "N501"
+    IN_PIECES = "N502"
     OUTPUTS_ONLY = "N510"
 
     @property

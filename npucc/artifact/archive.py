@@ -23,7 +23,7 @@ from npucc_ir.graph import Graph
 M = TypeVar("M", bound=BaseModel)
 
 # Whoever raises a format's number must go on reading the earlier ones, which tests/formats holds.
-FORMAT = 1  # of .nxq
+FORMAT = 2  # of .nxq
 NIR_FORMAT = 1
 
 _ALIGNMENT = 64
@@ -89,9 +89,9 @@ class Archive:
         if "format.json" not in self._members:
             raise self.damaged(f"it is a ZIP file, but not an .{self.kind} one")
         stated = self._json("format.json")
-        if stated != {self.kind: self.number}:
+        if stated not in ({self.kind: n} for n in range(1, self.number + 1)):
             raise self.damaged(
-                f"it is in format {stated}, and this npucc reads format {self.number}"
+                f"it is in format {stated}, and this npucc reads formats up to {self.number}"
             )
 
     @classmethod

@@ -14,6 +14,7 @@ class ColoringInputs(BaseModel):
     activation_bits: dict[int, int]  # by value, where they are not the scheme's
     weight_bits: dict[int, int]  # by node, likewise
     ignored: dict[int, str]  # by node: why it is kept in float
+    fragile: dict[int, str] = {}  # by node: why one scale can't hold its tensors
     state: list[int]  # values
     taken_bytes: list[int] | None  # on each chip, by other entry points
     given: dict[int, int]  # by node: the device that the decode step decided

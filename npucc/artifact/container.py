@@ -12,6 +12,7 @@ from npucc.artifact.archive import FORMAT, Archive, ArchiveWriter
 from npucc.artifact.coloring_inputs import ColoringInputs
 from npucc.artifact.generation import Generation
 from npucc.artifact.manifest import Encoding, Manifest, StoredSegment
+from npucc.artifact.preprocessing import Preprocessing
 from npucc.artifact.settings import StoredOptions
 from npucc.artifact.validate import first_fault
 from npucc.core.report import Report
@@ -22,10 +23,16 @@ from npucc_targets.schema import Target
 
 MAIN_ENTRY = "forward"
 GENERATION = "generation.json"
+PREPROCESSING = "preprocessing.json"
 
 
 def _folder(entry: int) -> str:
     return f"entries/{entry}/" if entry else ""
+
+
+def file_parts(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """A processor's files, by the names of the members that hold them."""
+    return {f"files/{name}": data for name, data in files.items()}
 
 
 class ArtifactWriter(ArchiveWriter):
@@ -91,6 +98,11 @@ class ArtifactFile(Archive):
         return self.model(GENERATION, Generation) if GENERATION in self._members else None
 
     @cached_property
+    def preprocessing(self) -> Preprocessing:
+        is_there = PREPROCESSING in self._members
+        return self.model(PREPROCESSING, Preprocessing) if is_there else Preprocessing()
+
+    @cached_property
     def report(self) -> Report:
         return self.model(f"{self._folder}report.json", Report)
 
@@ -113,7 +125,7 @@ class ArtifactFile(Archive):
     @property
     def files(self) -> dict[str, bytes]:
         """The files of the tokenizer, the processor and the chat template, by name."""
-        names = self.generation.files if self.generation else ()
+        names = (self.generation or self.preprocessing).files
         return {name: bytes(self.member(f"files/{name}")) for name in names}
 
     @property

@@ -20,7 +20,7 @@ class Encoding(BaseModel):
     """How codes stand for real numbers: `(code - zero_point) * scale`, with signed codes.
 
     A mask's sentinel would swamp any range, so it gets a code of its own: the lowest code means
-    `below`, if that is set, and the highest `above`.
+    `below`, if that is set, and the highest `above`. A divisor's `below` keeps it from being 0.
     """
 
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
@@ -31,6 +31,9 @@ class Encoding(BaseModel):
     below: float | None = None
     above: float | None = None
     per_token: bool = False  # each row gets a scale of its own at run time, and has no zero point
+    # If there are any, channel n along `axis`, which counts from the end, has scale / 2**shifts[n].
+    shifts: tuple[int, ...] = ()
+    axis: int = -1
 
 
 class Stored(BaseModel):
@@ -97,6 +100,7 @@ class Manifest(BaseModel):
     # Values that hold the source model's with each channel divided: the axis, and the divisors.
     smoothed: dict[str, tuple[int, Stored]]
     initial_state: list[Stored]
+    input_ranges: dict[str, tuple[float, float]] = {}  # beyond which an input saturates
 
     @property
     def is_quantized(self) -> bool:

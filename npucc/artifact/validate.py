@@ -12,7 +12,7 @@ from npucc.core.devices import HOST_NAME
 from npucc_ir.graph import Graph, Node, Value
 from npucc_ir.limits import MAX_ELEMENTS
 from npucc_ir.tensors import Derived, State
-from npucc_ir.types import DType, TensorType
+from npucc_ir.types import DType, Shape, TensorType
 
 Faults = Iterator[str]
 
@@ -61,7 +61,7 @@ def _memory(graph: Graph, manifest: Manifest) -> Faults:
         for value in (*map(values.__getitem__, segment.uploads), *results):
             width, encoding = value.dtype.bits // 8, manifest.encodings.get(value.name)
             if manifest.is_quantized and value.dtype.is_float:
-                if encoding is None or not _is_sound(encoding):
+                if encoding is None or not _is_sound(encoding, value.shape):
                     yield f"{value.name} has no valid encoding"
                     return
                 width = encoding.bits // 8
@@ -71,9 +71,11 @@ def _memory(graph: Graph, manifest: Manifest) -> Faults:
                 yield f"{value.name} has no valid place in {segment.device}'s memory"
 
 
-def _is_sound(encoding: Encoding) -> bool:
+def _is_sound(encoding: Encoding, shape: Shape) -> bool:
     is_wide = encoding.bits in (8, 16, 32) and abs(encoding.zero_point) <= 1 << encoding.bits
-    return is_wide and 0 < encoding.scale < math.inf
+    shifts, axis = encoding.shifts, encoding.axis
+    fits = not shifts or (-len(shape) <= axis < 0 and shape[axis] == len(shifts))
+    return is_wide and fits and all(0 <= n < 64 for n in shifts) and 0 < encoding.scale < math.inf
 
 
 def _type(stored: Stored) -> TensorType:
@@ -94,7 +96,11 @@ def _constants(graph: Graph, manifest: Manifest) -> Faults:
         if key in manifest.weights:
             return _fits(manifest.weights[key], value)
         held = manifest.npu_constants.get(key)
-        return held is not None and held.codes.shape == value.shape and _is_sound(held.encoding)
+        return (
+            held is not None
+            and held.codes.shape == value.shape
+            and _is_sound(held.encoding, value.shape)
+        )
 
     for node in graph.nodes:
         for index, value in enumerate(node.operands):

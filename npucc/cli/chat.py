@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 import sys
 from collections.abc import Sequence
@@ -15,10 +14,10 @@ from PIL.Image import Image
 from npucc.api import Artifact
 from npucc.artifact.generation import Generation
 from npucc.cli.output import show_diagnostics
+from npucc.data.pictures import nearest_size, read_picture
 from npucc.hf.chat import Chat
 from npucc.hf.image_batching import count_features
 from npucc.hf.sampling import Sampling
-from npucc.quant.datasets import read_image
 from npucc_ir.diagnostics import Code, diagnostic, error, printable
 
 _DEFAULT_NEW_TOKENS = 256
@@ -62,15 +61,9 @@ def _show(text: str, stream_end: bool = False) -> None:
 
 def _fitted(path: Path, generation: Generation) -> Image:
     """Read a picture and resize it for the tower's variant nearest in shape, and then in area."""
-    image = read_image(path, Code.UNREADABLE_FILE)
+    image = read_picture(path, Code.UNREADABLE_FILE)
 
-    def distance(size: tuple[int, int]) -> tuple[float, float]:
-        wider, taller = (
-            math.log(theirs / ours) for theirs, ours in zip(size, image.size, strict=True)
-        )
-        return round(abs(wider - taller), 1), abs(wider + taller)
-
-    size = min((each.sizes[0] for each in generation.towers if len(each.sizes) == 1), key=distance)
+    size = nearest_size(image, generation)
     if size != image.size:
         message = "{} is resized from {}x{} to {}x{}".format(path, *image.size, *size)
         show_diagnostics(

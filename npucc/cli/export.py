@@ -11,7 +11,7 @@ from npucc.artifact.container import ArtifactFile
 from npucc.cli import flags
 from npucc.cli.output import show
 from npucc.explain.tables import table, text
-from npucc.util.plugins import require_onnx
+from npucc.util.plugins import require_extra
 from npucc_ir.diagnostics import count
 
 
@@ -25,7 +25,7 @@ def export_command(
     """Write each NPU segment as an ONNX model, for a vendor's own compiler."""
     file = ArtifactFile.open(artifact)
 
-    require_onnx("npucc export")
+    require_extra("onnx", "npucc export")
 
     from npucc.export.folder import MANIFEST, export_onnx
 

@@ -10,16 +10,17 @@ from typer import Option
 
 from npucc.api import load
 from npucc.cli import flags
-from npucc.cli.output import show
-from npucc.explain.tables import table
-
-_SHOWN_VALUES = 6
+from npucc.cli.output import show_diagnostics
+from npucc.core.saturation import saturation_diagnostics
 
 
 @flags.with_options("plugin")
 def run_command(
     artifact: flags.ArtifactPath,
-    inputs: Annotated[Path | None, Option(help="Inputs: .npz, .npy or .safetensors.")] = None,
+    inputs: Annotated[
+        Path | None, Option(help="Pictures, sound, text or tensors: a file, a list or a folder.")
+    ] = None,
+    audio: Annotated[Path | None, Option(help="A clip to transcribe or classify.")] = None,
     prompt: Annotated[
         list[str] | None, Option(help="Text to answer. Several share their images and their start.")
     ] = None,
@@ -44,8 +45,10 @@ def run_command(
     given: dict[str, Any],
 ) -> None:
     """Run an artifact on npucc's simulator."""
-    if bool(prompt) == bool(inputs) or (image and not prompt) or (prompt and output):
-        raise typer.BadParameter("give --inputs FILE [-o FILE], or --prompt TEXT [--image FILE]")
+    if sum(map(bool, (prompt, inputs, audio))) != 1 or (image and not prompt):
+        raise typer.BadParameter(
+            "give --inputs PATH, or --audio FILE, or --prompt TEXT [--image FILE]"
+        )
     loaded = load(artifact, **given)
     sampling = {
         "max_new_tokens": max_new_tokens,
@@ -57,34 +60,18 @@ def run_command(
     }
     settings: dict[str, Any] = {name: each for name, each in sampling.items() if each is not None}
     settings["do_sample"] = bool(settings.keys() & {"temperature", "top_k", "top_p"})
-    if inputs is None:
-        from npucc.cli.chat import answer
+    from npucc.cli import answers
 
-        answer(loaded, prompt or [], image or [], raw, settings)
-        return
+    path = inputs or audio
+    with saturation_diagnostics() as saturated:
+        if loaded._file.generation is None:
+            answers.answer_calls(loaded, path, prompt or [], image or [], output)
+        elif path is not None:
+            answers.continue_tensors(loaded, path, settings, output)
+        elif output is not None:
+            raise typer.BadParameter("-o is for tensors; an answer to --prompt is printed")
+        else:
+            from npucc.cli.chat import answer
 
-    from npucc.interp.calls import from_file_arrays
-    from npucc.interp.pytree import named_tensors
-    from npucc.interp.tensor_files import read_tensors, write_tensors
-    from npucc.interp.torch_types import type_of
-
-    file, arrays = loaded._file, read_tensors(inputs)
-    if file.generation is not None:
-        outputs = {
-            "sequences": loaded.generate(
-                **{"input_ids" if n == "arr_0" else n: t for n, t in arrays.items()}, **settings
-            )
-        }
-    else:
-        outputs = named_tensors(
-            loaded(**from_file_arrays(file.manifest.signature, file.graph.inputs, arrays))
-        )
-    if output is not None:
-        write_tensors(output, outputs)
-    rows = []
-    for name, tensor in outputs.items():
-        values = [f"{number:.5g}" for number in tensor.reshape(-1)[:_SHOWN_VALUES].tolist()]
-        rows.append(
-            (name, type_of(tensor), " ".join(values + ["..."] * (tensor.numel() > _SHOWN_VALUES)))
-        )
-    show(table(["output", "type", "simulated values"], rows))
+            answer(loaded, prompt or [], image or [], raw, settings)
+    show_diagnostics(saturated)

@@ -10,14 +10,12 @@ import typer
 from rich.console import RenderableType
 from typer import Option
 
-from npucc.api import load
 from npucc.artifact.container import ArtifactFile
 from npucc.cli import flags
 from npucc.cli.output import show, show_diagnostics, show_json
 from npucc.debug.verify.results import Agreement, Verification
 from npucc.explain.tables import table, text
 from npucc.options.config import Config
-from npucc.util.plugins import load_plugins
 from npucc_ir.diagnostics import count
 
 _SHOWN_ROWS = 8
@@ -30,46 +28,40 @@ def verify_command(
     artifact: flags.ArtifactPath,
     source: flags.Source,
     inputs: Annotated[
-        Path | None, Option(help="Tensors, or for a Hugging Face model a picture or a text file.")
+        Path | None, Option(help="Pictures, sound, text or tensors: a file, a list or a folder.")
     ] = None,
     prompt: Annotated[str | None, Option(help="For an artifact that generates.")] = None,
     tolerance: Annotated[
         float | None,
         Option(min=0, help="The relative RMS error to allow (default: 0.1 if quantized)."),
     ] = None,
+    metric: Annotated[
+        str | None,
+        Option(
+            metavar="NAME|file.py:function",
+            help="top-1, labels, detections, transcript, embedding, tokens, or your own function"
+            " of (expected, actual) (default: that of the model's task).",
+        ),
+    ] = None,
+    min_agreement: Annotated[
+        float | None,
+        Option(min=0, max=1, help="The metric's limit (default: 0.95; for embedding, 0.99)."),
+    ] = None,
     everything: Annotated[bool, Option("--all", help="List every output and node.")] = False,
     json: flags.Json = False,
     *,
     given: dict[str, Any],
 ) -> None:
-    """Compare the simulated artifact with its source, node by node. Exits with 1 past tolerance."""
+    """Compare the simulated artifact with its source, by task and by node. Exits with 1 if off."""
     file = ArtifactFile.open(artifact)  # a bad file is reported before the model is loaded
     if prompt is not None and (inputs or file.generation is None):
         raise typer.BadParameter("--prompt is for an artifact that generates, in place of --inputs")
 
-    from npucc.debug.verify.inputs import with_natural_picture, with_prepared
-    from npucc.frontend.sources.resolve import resolve
-    from npucc.interp.tensor_files import SUFFIXES
+    from npucc.debug.verify.command import verify
+    from npucc.debug.verify.verdict import Demands
 
-    config = Config.of(**given)
-    load_plugins(config.plugin)
-    shapes = [{value.name: value.shape for value in file.graph.inputs}]  # for inputs to be made up
-    # Its file may define the custom operators too.
-    is_raw = inputs is not None and inputs.suffix.lower() not in SUFFIXES
-    model = resolve(source, inputs=None if is_raw else inputs, shapes=shapes, trust=config.trust)
-    if inputs and is_raw:
-        model = with_prepared(model, inputs)
-    elif not inputs and (done := file.report.quantization) and done.samples > 1:
-        model = with_natural_picture(model)
-    loaded = load(artifact)
-    if file.generation is None:
-        from npucc.debug.verify.forward import verify
-
-        result = verify(loaded, model, tolerance)
-    else:
-        from npucc.debug.verify.generation import verify_generation
-
-        result = verify_generation(loaded, file.generation, model, prompt, bool(inputs), tolerance)
+    demands = Demands(tolerance, metric, min_agreement)
+    result = verify(artifact, source, inputs, prompt, demands, Config.of(**given))
     if json:
         show_json(result)
     else:
@@ -80,6 +72,7 @@ def verify_command(
 
 def _view(result: Verification, everything: bool) -> Iterator[RenderableType]:
     outputs, nodes = result.outputs, result.nodes
+    yield from _samples(result)
     if not everything and len(outputs) > _SHOWN_ROWS:
         yield text(f"the worst {_SHOWN_ROWS} of {len(outputs)} outputs")
         outputs = sorted(outputs, key=lambda c: (c.passed, -c.relative_error))[:_SHOWN_ROWS]
@@ -91,7 +84,7 @@ def _view(result: Verification, everything: bool) -> Iterator[RenderableType]:
                 f"{c.error:.3g}",
                 f"{c.tolerance:g}",
                 *_figures(c),
-                "ok" if c.passed else "FAILED",
+                "ok" if c.passed else "high" if result.passed else "FAILED",
             )
             for c in outputs
         ),
@@ -118,11 +111,37 @@ def _view(result: Verification, everything: bool) -> Iterator[RenderableType]:
             ),
         )
     yield ""
+    if metric := result.metric:
+        weight = f"limit {metric.limit:g}" if metric.decides else "the tensors decide"
+        yield text(
+            f"{metric.name} agreement {metric.agreement:.3f} on"
+            f" {count(metric.samples, 'sample')} ({weight})"
+        )
     if result.passed:
-        yield text("the simulated artifact matches its source within the tolerance", "green")
+        by = "by that metric" if metric and metric.decides else "within the tolerance"
+        yield text(f"the simulated artifact matches its source {by}", "green")
     elif fault := result.fault:
         place = f" in module {fault.module}" if fault.module else ""
         yield text(f"the first node to go wrong is {fault.node}{place} ({fault.cause})", "red")
+
+
+def _samples(result: Verification) -> Iterator[RenderableType]:
+    if result.samples == 1:
+        return
+    files = f" from {count(result.files, 'file')}" if result.files else ""
+    yield text(
+        f"{count(result.samples, 'sample')}{files}, with a relative error of {result.error:.3g}"
+    )
+    shown = slice(None if result.metric else 2)
+    yield table(
+        ["worst samples", "error>", "agreement>", "change"][shown],
+        (
+            (e.name, f"{e.error:.3g}", f"{e.agreement or 0:.3f}", e.difference)[shown]
+            for e in result.worst
+        ),
+    )
+    yield ""
+    yield text(f"on {result.worst[0].name}:")
 
 
 def _figures(found: Agreement) -> tuple[str, str, str]:

@@ -134,7 +134,7 @@ def _refusals(coloring: Coloring, options: Options) -> Iterator[_Cause]:
         if legality.npu_refusals and not legality.is_guard_work:
             limits = (refusal.cause for refusal in legality.npu_refusals)
             alike[node.op.label, node.origin.site.source, *limits].append(task)
-        elif legality.ignored_by in ignores and not legality.is_guard_work:
+        elif (legality.is_fragile or legality.ignored_by in ignores) and not legality.is_guard_work:
             alike[legality.ignored_by,].append(task)
     for tasks in alike.values():
         legality = coloring.legalities[node := coloring.nodes[tasks[0]]]
@@ -142,6 +142,8 @@ def _refusals(coloring: Coloring, options: Options) -> Iterator[_Cause]:
             yield _Cause("illegal", legality.npu_text, _remedy(node, legality), tasks)
         else:
             remedy = "narrow the selector, or try --override SELECTOR=w8a16 in its place"
+            if legality.is_fragile:
+                remedy = f"--pin {quote(f'{node.name}=npu')} overrules that, at a cost in accuracy"
             yield _Cause("ignored", f"kept in float {legality.ignored_by}", remedy, tasks)
 
 

@@ -80,7 +80,7 @@ def color(
     """
     nodes, target = graph.nodes, costs.target
     alike = representatives(nodes)
-    legalities = assess(alike, target, options, precisions.ignored, has_host_kernel, assumed)
+    legalities = assess(alike, target, options, precisions, has_host_kernel, assumed)
     errors = missing_operators(legalities, target, options.strict)
     values = graph.values
     legal = [legality.legal or (HOST,) for legality in legalities.values()]

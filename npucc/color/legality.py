@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from itertools import combinations
 
+from npucc.color.precision import PrecisionPlan
 from npucc.core.devices import HOST, NPU, device_name
 from npucc.core.selectors import select
 from npucc.options.compile import Options, Pin, Tie
@@ -29,6 +30,7 @@ class Legality:
     pins: list[Pin] = field(default_factory=list)
     ties: list[Tie] = field(default_factory=list)
     ignored_by: str = ""  # why it is kept in float, and so on the host
+    is_fragile: bool = False  # that is npucc's own finding, which a pin overrules
     is_given: bool = False  # its device is that of its twin in another entry point
 
     @property
@@ -59,7 +61,7 @@ def assess(
     representatives: Mapping[Node, Node],
     target: Target,
     options: Options,
-    ignored: Mapping[Node, str],
+    precisions: PrecisionPlan,
     has_host_kernel: Callable[[str], bool],
     assumed: Collection[str] = (),
 ) -> dict[Node, Legality]:
@@ -77,7 +79,7 @@ def assess(
             refusals,
             is_host_work=node in guard_work or node.op.kind in target.host_work.ops,
             is_guard_work=node in guard_work,
-            ignored_by=ignored.get(node, ""),
+            ignored_by=precisions.ignored.get(node, ""),
         )
         if isinstance(node.op, ops.Opaque) and not has_host_kernel(node.op.target):
             legality.host_refusal = f"no kernel is registered for {node.op.label}"
@@ -98,6 +100,10 @@ def assess(
             raise error(Code.BAD_SELECTOR, message, help="join its selectors with commas: a,b")
         for node in tied:
             legalities[node].ties.append(tie)
+    for node, why in precisions.fragile.items():
+        own = legalities[node]
+        if not (own.ignored_by or own.npu_refusals or own.pins or own.ties):
+            own.ignored_by, own.is_fragile = why, True
     return legalities
 
 

@@ -18,6 +18,8 @@ class PrecisionPlan:
     activation_bits: dict[Value, int] = field(default_factory=dict)
     weight_bits: dict[Node, int] = field(default_factory=dict)
     ignored: dict[Node, str] = field(default_factory=dict)  # in float on the host, by this selector
+    # On the host too, for this reason, unless the user places them: one scale can't hold them.
+    fragile: dict[Node, str] = field(default_factory=dict)
 
     def bits(self, value: Value) -> int:
         """The bits of a float activation."""

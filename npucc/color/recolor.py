@@ -33,6 +33,7 @@ def coloring_inputs_of(coloring: Coloring, options: Options) -> ColoringInputs:
             if (bits := plan.weight_bits.get(node, weight_bits)) != weight_bits
         },
         ignored={n: plan.ignored[node] for n, node in nodes if node in plan.ignored},
+        fragile={n: plan.fragile[node] for n, node in nodes if node in plan.fragile},
         state=[n for n, flow in enumerate(coloring.problem.flows) if flow.is_state],
         taken_bytes=None if coloring.taken_bytes is None else list(coloring.taken_bytes),
         given={
@@ -57,6 +58,7 @@ def recolor(grounds: Grounds) -> Coloring:
         {values[n]: bits for n, bits in inputs.activation_bits.items()},
         {nodes[n]: bits for n, bits in inputs.weight_bits.items()},
         {nodes[n]: why for n, why in inputs.ignored.items()},
+        {nodes[n]: why for n, why in inputs.fragile.items()},
     )
     return color(
         graph,

@@ -153,6 +153,14 @@ class SelectorMatch(BaseModel):
     nodes: int
 
 
+class MetricReport(BaseModel):
+    """How far the artifact's answers agree with the float model's, in the task's own terms."""
+
+    name: str
+    samples: int
+    agreement: float  # from 0 to 1
+
+
 class QuantizationReport(BaseModel):
     """What took effect."""
 
@@ -165,6 +173,10 @@ class QuantizationReport(BaseModel):
     # The outputs' relative RMS error, simulated on some of the samples; None if it couldn't run.
     error: float | None
     checked_samples: int
+    held_out: bool = False  # calibration had not seen those; if it had, the error is too low
+    metric: MetricReport | None = None  # on the same samples, if the model's task is known
+    files: int = 0  # that the samples came from
+    unused_files: list[str] = []  # in the folders that were given
 
 
 class EntryReport(BaseModel):

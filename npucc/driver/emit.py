@@ -79,6 +79,7 @@ def _emit(writer: ArtifactWriter, job: Job, entry: EntryPoint) -> tuple[str, Man
         integer_tables=[node.name for node in tables],
         smoothed={v.name: (axis, store_tensor(writer, by)) for v, (axis, by) in smoothed.items()},
         initial_state=[store_tensor(writer, evaluate(value)) for value in program.initial_state],
+        input_ranges=entry.input_ranges,
     )
     return graph_text, manifest
 

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from npucc.core.devices import HOST
 from npucc.driver.job import Job
-from npucc.driver.stages import colored
+from npucc.driver.review import Attempt, Review
+from npucc.driver.stages import color, colored, plan_precision
 from npucc.driver.task import EntryPoint
+from npucc.quant.calibration import Calibration
+from npucc.quant.hazards import fragile_nodes
+from npucc.quant.held_out import Split, Spoiler, spoilers
+from npucc.quant.input_ranges import input_ranges
 from npucc.quant.integer_binding import Quantization
-from npucc.quant.quantizer import Quantizer
+from npucc.quant.quantizer import Quantizer, on_npu
+from npucc.quant.samples import Samples
 from npucc_ir.graph import Value
 from npucc_ir.tensors import Derived
 
@@ -21,32 +26,75 @@ T = TypeVar("T")
 
 def quantize(job: Job, entry: EntryPoint) -> None:
     """Calibrate an entry point on its samples, round its weights, and simulate the outcome."""
-    stage, coloring, options = job.progress.stage, entry.coloring, entry.options
-    if entry.samples is None or options.quant == "none" or set(coloring.plan.devices) <= {HOST}:
+    if entry.samples is None or entry.options.quant == "none" or not on_npu(entry.coloring):
         return
+    samples, pristine = entry.samples(), entry.duplicate()  # smoothing changes the graph
+    done = _quantized(job, entry, samples)
+
+    def attempt(changes: Mapping[str, Any], without: Collection[int]) -> Attempt | None:
+        other, twin = job.with_options(**changes), pristine.duplicate()
+        other.rounded = {} if without else other.rounded
+        plan_precision(other, twin)
+        color(other, twin)
+        rest = [each for n, each in enumerate(samples.all) if n not in without]
+        return None if twin.coloring.errors else _quantized(other, twin, samples._replace(all=rest))
+
+    job.warnings += [*samples.warnings, *Review(done, job, attempt).warnings()]
+    quantizer, outcome, _ = done
+    entry.coloring, entry.quantization = outcome.coloring, quantizer.final(outcome)
+    entry.took_effect = quantizer.report(outcome)
+    entry.input_ranges = input_ranges(entry.program, samples.all, entry.quantization.activations())
+
+
+def _quantized(job: Job, entry: EntryPoint, samples: Samples) -> Attempt:
+    stage, options = job.progress.stage, entry.options
     quantizer = Quantizer(
-        entry.program, entry.samples(), entry.quant_plan, options, job.resources, job.progress
+        entry.program,
+        samples,
+        entry.quant_plan,
+        options,
+        entry.metric,
+        not job.config.has_real_data,
+        job.resources,
+        job.progress,
     )
     if options.smoothquant and entry.may_smooth:
         with stage("smooth"):
-            quantizer.smooth(coloring)
+            quantizer.smooth(entry.coloring)
             job.after_pass("smooth", entry.program.graph)
     with stage("calibrate"):
-        calibration = quantizer.calibrate(coloring, job.rounded, entry.keeps_outputs)
+        calibration, spoiling = _calibrated(job, entry, quantizer)
     if options.chooses_bits:
         with stage("choose bits"):
-            outcome = quantizer.narrow(
-                calibration, coloring, job.costs, partial(colored, job, entry)
-            )
+            recolored = partial(colored, job, entry)
+            outcome = quantizer.narrow(calibration, entry.coloring, job.costs, recolored)
     else:
         with stage("check"):
-            outcome = quantizer.check(calibration, coloring)
-    if not job.config.has_real_data:
-        origin = "example inputs alone" if job.config.calibration is None else "random numbers"
-        job.warn_of_made_up_data(f"no calibration data was given, so ranges come from {origin}")
-    job.warnings += quantizer.warnings(outcome)
-    entry.coloring, entry.quantization = outcome.coloring, outcome.quantization
-    entry.took_effect = quantizer.report(outcome)
+            outcome = quantizer.check(calibration, entry.coloring)
+    return Attempt(quantizer, outcome, spoiling)
+
+
+def _calibrated(
+    job: Job, entry: EntryPoint, quantizer: Quantizer
+) -> tuple[Calibration, list[Spoiler]]:
+    """Calibrate. What that shows may move nodes or samples, and then it is done once more."""
+    graph, plan = entry.program.graph, entry.quant_plan
+    calibration = quantizer.calibrate(entry.coloring, job.rounded, entry.keeps_outputs)
+    nodes, peaks = quantizer.candidates(entry.coloring), calibration.activations.peaks
+    spoiling = spoilers(peaks, {value for value in peaks if value.producer not in nodes})
+    # Held out, a spoiling sample would hide what it does to the others.
+    split = Split.of(graph, len(quantizer.samples), {each.sample for each in spoiling})
+    is_stale, quantizer.split = split != quantizer.split, split
+    found = {} if entry.placed_like else fragile_nodes(graph, plan.precisions, calibration.facts)
+    if not nodes.keys().isdisjoint(found.keys() - plan.precisions.fragile.keys()):
+        plan = plan.with_fragile(found | plan.precisions.fragile)
+        if not (coloring := colored(job, entry, plan.precisions)).errors:
+            entry.coloring, entry.quant_plan, quantizer.quant_plan = coloring, plan, plan
+            is_stale = True
+    if is_stale:
+        del calibration
+        calibration = quantizer.calibrate(entry.coloring, job.rounded, entry.keeps_outputs)
+    return calibration, spoiling
 
 
 def share_quantization(job: Job, entry: EntryPoint) -> None:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from npucc.artifact.container import MAIN_ENTRY
+from npucc.artifact.signature import Program
+from npucc.data.calls import Variant
 from npucc.frontend.sources.base import Call, Source
 from npucc.interp.pytree import named_tensors, with_tensors
 from npucc_ir.diagnostics import Code, did_you_mean, error
@@ -53,8 +56,15 @@ class ShapeVariants:
         return iter(self._shapes)
 
     def call(self, variant: str) -> Call:
-        arguments, split = list(self.fitted(variant, self._example).items()), self._positional
+        arguments, split = list(self.example(variant).items()), self._positional
         return Call([each for _, each in arguments[:split]], dict(arguments[split:]))
+
+    def example(self, variant: str) -> Mapping[str, Any]:
+        return self.fitted(variant, self._example)
+
+    def variant(self, name: str, program: Program) -> Variant:
+        inputs, fitted = program.graph.inputs, partial(self.fitted, name)
+        return Variant(name, program.signature, inputs, self.example(name), fitted)
 
     def fitted(self, variant: str, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
         """Crop or repeat inputs of the example's or any variant's size to this variant's."""

@@ -10,7 +10,7 @@ from npucc.color import coloring
 from npucc.color.coloring import Coloring
 from npucc.color.precision import PrecisionPlan
 from npucc.color.report import build_report
-from npucc.core.devices import NPU
+from npucc.core.devices import HOST, NPU
 from npucc.core.report import EntryReport, Report
 from npucc.core.selectors import match_counts, matches_any
 from npucc.driver.job import Job
@@ -55,6 +55,12 @@ def plan_precision(job: Job, entry: EntryPoint) -> None:
     entry.quant_plan = plan_precisions(
         graph, entry.options, job.source.float_modules, entry.in_float
     )
+    if leader := entry.placed_like:  # its outputs may differ, and its nodes must not
+        theirs = leader.quant_plan.precisions.fragile
+        twins = entry.twins(leader).items()
+        entry.quant_plan = entry.quant_plan.with_fragile(
+            {a: theirs[b] for a, b in twins if b in theirs}
+        )
 
 
 def color(job: Job, entry: EntryPoint) -> None:
@@ -70,7 +76,8 @@ def colored(job: Job, entry: EntryPoint, precisions: PrecisionPlan) -> Coloring:
         taken = [memory[chip].weight_bytes if chip in memory else 0 for chip in chips]
     if leader := entry.placed_like:
         devices = leader.coloring.devices
-        given = {ours: devices[theirs] for ours, theirs in entry.twins(leader).items()}
+        twins = entry.twins(leader).items()
+        given = {a: HOST if a in precisions.ignored else devices[b] for a, b in twins}
 
     def runs_on_host(operator: str) -> bool:
         # A saved graph is colored as it would be where it was captured.
@@ -85,10 +92,12 @@ def colored(job: Job, entry: EntryPoint, precisions: PrecisionPlan) -> Coloring:
 
 def report(job: Job, entries: Sequence[EntryPoint]) -> dict[str, Report]:
     """A report for each entry point. If there are several, each lists them all."""
-    reports, warnings = {}, list(dict.fromkeys(job.warnings))
+    reports, warnings = {}, list(dict.fromkeys([*job.warnings, *job.data.notes()]))
     for entry in entries:
         reports[entry.name] = own = build_report(entry.coloring, job.costs, entry.options, warnings)
-        own.selectors, own.quantization = job.matches, entry.took_effect
+        files = {"files": job.data.files, "unused_files": job.data.unused}
+        own.selectors = job.matches
+        own.quantization = entry.took_effect and entry.took_effect.model_copy(update=files)
     listed = [EntryReport(name=name, summary=own.summary) for name, own in reports.items()]
     for name, own in reports.items() if len(reports) > 1 else ():
         own.entry, own.entries = name, listed

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from npucc.artifact.signature import Program
 from npucc.color.coloring import Coloring
@@ -11,10 +13,12 @@ from npucc.color.grounds import Grounds
 from npucc.color.recolor import coloring_inputs_of
 from npucc.core.report import QuantizationReport, Report
 from npucc.frontend.sources.base import Call
+from npucc.metrics.base import Metric
 from npucc.options.compile import Options
 from npucc.quant.integer_binding import Quantization
 from npucc.quant.overrides import QuantPlan
-from npucc.quant.sweep import Sample
+from npucc.quant.samples import Samples
+from npucc_ir.extract import copied
 from npucc_ir.graph import Node
 from npucc_targets.schema import Target
 
@@ -27,7 +31,8 @@ class EntryPoint:
 
     name: str
     program: Program
-    samples: Callable[[], Sequence[Sample]] | None = None  # None if it is `quantized_like` another
+    samples: Callable[[], Samples] | None = None  # None if it is `quantized_like` another
+    metric: Metric[Any] | None = None
     is_stored: bool = True  # if not, it is only there to be calibrated
     may_smooth: bool = True  # not if others share its weights, which smoothing changes
     keeps_outputs: bool = False  # its float results on all samples are another's inputs
@@ -44,12 +49,24 @@ class EntryPoint:
     quant_plan: QuantPlan = field(init=False)
     coloring: Coloring = field(init=False)
     quantization: Quantization | None = None
+    input_ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
     took_effect: QuantizationReport | None = None
 
     def twins(self, other: EntryPoint) -> dict[Node, Node]:
         """Map each of its nodes to the one in the same place of `other`."""
         pairs = zip(self.template_nodes, other.template_nodes, strict=True)
         return {ours: theirs for ours, theirs in pairs if not ours.erased}
+
+    def duplicate(self) -> EntryPoint:
+        """The entry point with a graph of its own, to be planned and colored anew."""
+        program = self.program
+        graph, _ = copied(program.graph)
+        nodes = dict(zip(program.graph.nodes, graph.nodes, strict=True))
+        twin = copy.copy(self)
+        twin.program = replace(program, graph=graph)
+        twin.in_float = {nodes[node]: why for node, why in self.in_float.items() if node in nodes}
+        twin.template_nodes = [nodes.get(node, node) for node in self.template_nodes]
+        return twin
 
     def grounds(self, target: Target) -> Grounds:
         inputs = coloring_inputs_of(self.coloring, self.options)

@@ -80,7 +80,7 @@ class Case:
         update["tie"] = (*options.tie, *asked.tie)
         other = load_target(asked.target) if "target" in changes else target
         if other != target:
-            update["dynamic_activations"] = None
+            update["dynamic_activations"] = update["channel_scales"] = None
             if options.core_mode not in other.core_modes:
                 update.setdefault("core_mode", None)
         options = options.model_copy(update=update)

@@ -7,7 +7,13 @@ import numpy as np
 from npucc.artifact.manifest import Encoding
 from npucc.export.writer import Writer
 from npucc.interp.integer_weight import IntegerWeight, unpack
-from npucc.interp.quantized import ROW_SCALE_RANGE, Quantized, code_range, sentinel_threshold
+from npucc.interp.quantized import (
+    ROW_SCALE_RANGE,
+    Quantized,
+    code_range,
+    scales_of,
+    sentinel_threshold,
+)
 from npucc_ir.types import Shape
 
 
@@ -22,6 +28,12 @@ def rounded(w: Writer, x: str, encoding: Encoding) -> str:
         scale = w("Clip", peak, *map(w.constant, ROW_SCALE_RANGE))
         codes = w("Clip", w("Round", w("Div", x, scale)), w.constant(lowest), w.constant(highest))
         return w("Mul", codes, scale)
+    if encoding.shifts:  # powers of two, so both products are exact
+        factors = (scales_of(encoding) / encoding.scale).numpy()
+        one_scale = encoding.model_copy(update={"shifts": ()})
+        return w(
+            "Mul", rounded(w, w("Mul", x, w.constant(1 / factors)), one_scale), w.constant(factors)
+        )
     sentinels = {"LessOrEqual": encoding.below, "GreaterOrEqual": encoding.above}
     y, parameters = x, _parameters(w, encoding)
     if set(sentinels.values()) != {None}:

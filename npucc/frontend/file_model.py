@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from npucc.artifact.signature import name_arguments
+from npucc.data.pictures import PictureInput
 from npucc.interp.torch_private import tables
 from npucc_ir.diagnostics import Code, Diagnostic, NpuccError, Place, count, diagnostic, error
 from npucc_ir.limits import require_sane_shape
@@ -118,11 +119,16 @@ class FileModel(nn.Module):
 
 
 def made_up(declared: DeclaredInput, shape: Shape, generator: torch.Generator) -> Tensor:
-    """Make up an input. Integers are ones, which are valid as ids, lengths and masks alike."""
+    """Make up an input. Wide integers are ones, which are valid as ids, lengths and masks."""
     require_sane_shape(shape, f"input {declared.name}")
     if declared.dtype.is_floating_point:
         return torch.randn(shape, generator=generator).to(declared.dtype)
-    return torch.ones(shape, dtype=declared.dtype)
+    ones = torch.ones(shape, dtype=declared.dtype)
+    is_picture = declared.dtype in (torch.uint8, torch.int8) and PictureInput.among({"": ones})
+    if is_picture or declared.dtype is torch.int16:
+        limits = torch.iinfo(declared.dtype)  # pixels or sound, which span their type
+        return ones.random_(limits.min, limits.max + 1, generator=generator)
+    return ones
 
 
 def missing_operators(file: str, places: Iterable[Place], help: str) -> NpuccError:

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from fnmatch import fnmatch
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,32 +18,8 @@ from npucc.hf.loading import (
     load_tokenizer,
     quiet,
 )
-from npucc_ir.diagnostics import Code, error
-
-_FILES = (
-    "tokenizer*",
-    "*.model",
-    "vocab.*",
-    "merges.txt",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "chat_template.*",
-    "*processor_config.json",
-)
-
-
-def files_of(source: str) -> dict[str, bytes]:
-    """The files that `Chat` reads, other than the config, once they have been downloaded."""
-    try:
-        folder = Path(transformers.utils.cached_file(source, "config.json")).parent
-    except (OSError, TypeError, ValueError):
-        return {}
-    found = (
-        f
-        for f in sorted(folder.iterdir())
-        if f.is_file() and f.suffix != ".py" and any(fnmatch(f.name, p) for p in _FILES)
-    )
-    return {file.name: file.read_bytes() for file in found}
+from npucc.hf.processors import unpacked
+from npucc_ir.diagnostics import Code, describe, error
 
 
 class Chat:
@@ -63,25 +36,18 @@ class Chat:
 
     @staticmethod
     def from_files(files: Mapping[str, bytes], config: str, has_images: bool) -> Chat:
-        with tempfile.TemporaryDirectory() as folder:
-            for name, contents in {**files, "config.json": config.encode()}.items():
-                (Path(folder) / Path(name).name).write_bytes(contents)
-            with quiet():
-                return Chat(
-                    folder,
-                    transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False),
-                    has_images,
-                )
+        with unpacked(files, config) as folder, quiet():
+            loaded = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            return Chat(folder, loaded, has_images)
 
     def inputs(
         self,
-        prompt: str,
+        prompt: str | Sequence[tuple[str, str]],
         images: Sequence[Image],
         count_features: Callable[[dict[str, Tensor]], int],
         raw: bool = False,
-        answer: str = "",
     ) -> dict[str, Tensor]:
-        """Encode a prompt, in the chat template unless `raw`. An `answer` follows the prompt."""
+        """Encode a prompt, or turns of a role and a text, in the chat template unless `raw`."""
         if self.tokenizer is None or (images and self.image_processor is None):
             lacking = "tokenizer" if self.tokenizer is None else "image processor"
             raise error(
@@ -89,11 +55,12 @@ class Chat:
                 f"the model came without a {lacking}",
                 help="give generate its inputs as tensors, in Python",
             )
-        text, is_templated = self._text(prompt, len(images), raw)
+        turns = [("user", prompt)] if isinstance(prompt, str) else prompt
+        text, is_templated = self._text(turns, len(images), raw)
         options = {"add_special_tokens": not is_templated, "return_tensors": "pt"}
         if images and self._processor is not None:
-            return dict(self._processor(text=[text + answer], images=[list(images)], **options))
-        tokens = self.tokenizer([text + answer], **options)
+            return dict(self._processor(text=[text], images=[list(images)], **options))
+        tokens = self.tokenizer([text], **options)
         if not images:
             return {"input_ids": tokens["input_ids"]}
         # Without the model's processor, each mark is repeated for each of its image's features.
@@ -109,7 +76,8 @@ class Chat:
         encoded = self.image_processor(images=list(images), return_tensors="pt")
         return {name: each for name, each in encoded.items() if isinstance(each, Tensor)}
 
-    def _text(self, prompt: str, images: int, raw: bool) -> tuple[str, bool]:
+    def _text(self, turns: Sequence[tuple[str, str]], images: int, raw: bool) -> tuple[str, bool]:
+        prompt = "\n".join(text for _, text in turns)
         speaker = next(
             (
                 each
@@ -127,9 +95,17 @@ class Chat:
             raise error(Code.BAD_INPUT, message)
         if raw or speaker is None:
             return mark * images + prompt, False
-        parts = [*[{"type": "image"}] * images, {"type": "text", "text": prompt}]
-        message_parts = parts if images or speaker is self._processor else prompt
-        text = speaker.apply_chat_template(
-            [{"role": "user", "content": message_parts}], add_generation_prompt=True, tokenize=False
-        )
+        has_parts = images or speaker is self._processor
+        messages, pictures = [], [{"type": "image"}] * images
+        for role, text in turns:
+            shown, pictures = (pictures, []) if role == "user" else ([], pictures)
+            parts = [*shown, {"type": "text", "text": text}]
+            messages.append({"role": role, "content": parts if has_parts else text})
+        try:
+            text = speaker.apply_chat_template(
+                messages, add_generation_prompt=turns[-1][0] != "assistant", tokenize=False
+            )
+        except Exception as failure:  # a template may raise anything
+            message = f"the model's chat template refuses these messages: {describe(failure)}"
+            raise error(Code.BAD_INPUT, message) from failure
         return text, True

@@ -19,7 +19,7 @@ from npucc_ir.types import Shape
 ShapeProbe = Callable[[Any, dict[str, Tensor], Callable[..., Any]], list[Shape]]
 
 _TOKENS = 64
-_PAGE = (336, 448)  # width and height, for a tower that takes any size
+PAGE = (336, 448)  # width and height, for a tower that takes any size
 _AUDIO_SAMPLES = 16000
 
 
@@ -37,7 +37,7 @@ def synthetic_picture(size: tuple[int, int], seed: int = 0) -> Image.Image:
 
 class DummyInputs:
     def __init__(self, model: Any, processor: Any, page: tuple[int, int] | None = None) -> None:
-        self._page, self._is_sized = page or _PAGE, page is not None
+        self._page, self._is_sized = page or PAGE, page is not None
         self.processor = processor
         self._model = model
         self._config = model.config

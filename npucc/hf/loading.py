@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +22,7 @@ class Checkpoint(NamedTuple):
     model: Any
     loaders: Mapping[str, checkpoint.Loader] = {}
     float_modules: Collection[str] = ()  # those that a quantized one lists as ignored
+    missing: Collection[str] = ()  # the weights that it lacks; only training may read them
 
 
 def load(source: str, weights: WeightLoading, trust: bool) -> Checkpoint:
@@ -88,6 +90,12 @@ def load_processor(source: str) -> Any:
     return processor if hasattr(processor, "image_processor") else None
 
 
+def load_feature_extractor(source: str) -> Any:
+    """What prepares sound for the model, or None."""
+    extractor = _optional(transformers.AutoFeatureExtractor, source)
+    return extractor if hasattr(extractor, "sampling_rate") else None
+
+
 def _optional(auto_class: Any, source: str) -> Any:
     try:
         with quiet():
@@ -103,12 +111,13 @@ def _needs_trust(source: str) -> NpuccError:
 
 def _load_model(source: str, cls: Any, config: Any, weights: WeightLoading) -> Checkpoint:
     quantized = compressed_tensors.quantization_of(config)
-    is_built_empty = weights == "none" or quantized is not None
-    model = (_empty(cls, config) if is_built_empty else _with_weights(source, cls, config)).eval()
+    if quantized is None and weights != "none":
+        model, loading = cls.from_pretrained(source, dtype="auto", output_loading_info=True)
+        loaders = checkpoint.streamed_weights(source, model) if weights == "streamed" else {}
+        return Checkpoint(model.eval(), loaders, missing=_spoilt(model, loading["missing_keys"]))
+    model = _empty(cls, config).eval()
     if quantized is None:
-        return Checkpoint(
-            model, checkpoint.streamed_weights(source, model) if weights == "streamed" else {}
-        )
+        return Checkpoint(model)
     ignored = compressed_tensors.ignored_modules(quantized, model)
     if weights == "none":
         return Checkpoint(model, compressed_tensors.promised(quantized, model), ignored)
@@ -140,11 +149,12 @@ def _model_class(source: str, config: Any, trust: bool) -> Any:
     return found[0] if isinstance(found, tuple) else found
 
 
-def _with_weights(source: str, cls: Any, config: Any) -> Any:
-    model, loading = cls.from_pretrained(source, dtype="auto", output_loading_info=True)
-    if missing := sorted(loading["missing_keys"]):  # Transformers would fill them with noise
-        raise LookupError(f"the checkpoint lacks {len(missing)} weights, such as {missing[0]}")
-    return model
+def _spoilt(model: Any, missing: Collection[str]) -> list[str]:
+    """Put NaN in place of the noise in missing weights, so that no use of one goes unseen."""
+    for name, tensor in model.state_dict().items():
+        if name in missing and tensor.is_floating_point():
+            tensor.fill_(math.nan)
+    return sorted(missing)
 
 
 def _empty(cls: Any, config: Any) -> Any:

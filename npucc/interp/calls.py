@@ -76,10 +76,8 @@ def from_file_arrays(
 
 
 def in_model_precision(array: Tensor, dtype: torch.dtype) -> Tensor:
-    """Convert a file's floats where NumPy is the cause: it prefers float64, and lacks bfloat16."""
-    is_numpy_float = array.dtype is torch.float64 or dtype is torch.bfloat16
-    converts = dtype.is_floating_point and array.is_floating_point() and is_numpy_float
-    return array.to(dtype) if converts else array
+    """Give a file's floats the model's type. NumPy prefers float64, and float16 saves space."""
+    return array.to(dtype) if dtype.is_floating_point and array.is_floating_point() else array
 
 
 def finish_call(

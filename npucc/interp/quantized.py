@@ -29,7 +29,7 @@ class Quantized(NamedTuple):
         if self.known is not None:
             return self.known
         encoding = self.encoding
-        scale = number(encoding.scale) if self.row_scales is None else self.row_scales
+        scale = scales_of(encoding) if self.row_scales is None else self.row_scales
         values = self.centred(torch.float32).mul_(scale)
         if encoding.below is None and encoding.above is None:
             return values
@@ -52,7 +52,28 @@ def code_range(bits: int) -> tuple[int, int]:
 
 def sentinel_threshold(sentinel: float) -> float:
     """How far out a value must be to count as the sentinel rather than as one that saturates."""
-    return max(MASK_SENTINEL, sentinel) if sentinel < 0 else min(SENTINEL, sentinel)
+    return max(MASK_SENTINEL, sentinel) if sentinel < 0 else min(SENTINEL, 0.9 * sentinel)
+
+
+def scales_of(encoding: Encoding) -> Tensor:
+    """Its scale, or its channels' scales in a shape that broadcasts."""
+    if not encoding.shifts:
+        return number(encoding.scale)
+    return _shifted(encoding.scale, encoding.shifts, encoding.axis)
+
+
+@lru_cache(maxsize=1 << 12)
+def _shifted(scale: float, shifts: tuple[int, ...], axis: int) -> Tensor:
+    scales = torch.tensor([scale / 2**shift for shift in shifts], dtype=torch.float32, device="cpu")
+    return scales.view(-1, *[1] * (-1 - axis))
+
+
+def ends_of(encoding: Encoding) -> tuple[Tensor, Tensor]:
+    """The lowest and highest numbers that it holds, sentinels aside."""
+    lowest, highest = code_range(encoding.bits)
+    lowest, highest = lowest + (encoding.below is not None), highest - (encoding.above is not None)
+    scales = scales_of(encoding)
+    return (lowest - encoding.zero_point) * scales, (highest - encoding.zero_point) * scales
 
 
 @lru_cache(maxsize=1 << 16)
@@ -69,6 +90,8 @@ def rounded(x: Tensor, encoding: Encoding) -> Quantized:
     if encoding.per_token:
         row_scales = wide.abs().amax(-1, keepdim=True).div_(highest).clamp_(*ROW_SCALE_RANGE)
         codes = wide / row_scales
+    elif encoding.shifts:
+        codes = (wide / scales_of(encoding)).add_(encoding.zero_point)
     else:
         codes = torch.add(number(encoding.zero_point, wide.dtype), wide, alpha=1 / encoding.scale)
     codes.round_().clamp_(

@@ -161,6 +161,8 @@ class Options(EntryOptions, QuantizationOptions):
             raise error(
                 Code.BAD_OPTION, f"{target.name} has no dynamic activations: its scales are fixed"
             )
+        if self.channel_scales and not offered.channel_scales:
+            raise error(Code.BAD_OPTION, f"{target.name} has no channel scales for activations")
         if target.max_chips and self.chips > target.max_chips.value:
             most = count(int(target.max_chips.value), "chip")
             raise error(Code.BAD_OPTION, f"{target.name} has {most}, not {self.chips}")

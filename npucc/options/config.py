@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, get_origin
 
 import yaml
-from pydantic import BeforeValidator, ByteSize, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ByteSize, Field, ValidationError
 
 from npucc.options.compile import Options
 from npucc.options.declare import ONE_OR_MANY, Flag, any_case
+from npucc.options.preprocess import Recipe
 from npucc.options.quantization import Override
 from npucc.util.text_files import read_text
 from npucc_ir.diagnostics import Code, NpuccError, describe, did_you_mean, error
@@ -42,7 +43,15 @@ class Config(Options):
     ] = "aries-rb"
     inputs: Annotated[Path | None, Flag("Example inputs: .npz, .npy or .safetensors.")] = None
     calibration: Annotated[  # from Python, also an iterable of samples
-        Any, Flag("Pictures, tensor files, a list of paths, text, JSON Lines, or `random`.", "PATH")
+        Any, Flag("Pictures, sound, text, tensors, a list or folder of them, or `random`.", "PATH")
+    ] = None
+    preprocess: Annotated[
+        Recipe | None,
+        Flag(
+            "How pictures or sound become inputs: such as resize=crop,channels=bgr,mean=0.5,"
+            " or imagenet, yolo, or a Hugging Face id or folder.",
+            "RECIPE",
+        ),
     ] = None
     output: Annotated[
         Path | None, Flag("Where to write (default: named after SOURCE).", short="-o")
@@ -102,15 +111,16 @@ def _bad_setting(
         return error(Code.BAD_OPTION, fault["msg"].removeprefix("Value error, "))
     name, last = str(fault["loc"][0]), str(fault["loc"][-1])
     where = places.get(name, "")
+    part: type[BaseModel] = Recipe if name == "preprocess" else Override
     if fault["type"] == "extra_forbidden":
-        known = Override.model_fields if len(fault["loc"]) > 1 else Config.model_fields
+        known = (part if len(fault["loc"]) > 1 else Config).model_fields
         help = did_you_mean(last, known, "the options")
         return error(Code.BAD_OPTION, f"{where}there is no option {last}", help=help)
     problem = fault["msg"].removeprefix("Value error, ")
     if name == "device":
         problem = "it must be cpu or cuda"
-    elif last != name and last in Override.model_fields:
-        problem = f"{last}: {problem}"
+    elif key := next((key for key in fault["loc"][1:] if key in part.model_fields), None):
+        problem = f"{key}: {problem}"
     return error(Code.BAD_OPTION, f"{where}bad {name} {settings[name]!r}: {problem}")
 
 
@@ -176,6 +186,8 @@ def _beside(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
         is_path = isinstance(value, str) and (
             (name in Config.model_fields and Config.value_type(name) is Path)
             or (name == "calibration" and value != RANDOM)
+            or (name == "preprocess" and os.path.isfile(folder / value / "config.json"))
+            or (name == "preprocess" and value.startswith((".", "~")))
             or (name in ("target", "plugin") and value.lower().endswith((".toml", ".py", ".so")))
         )
         return str(folder / os.path.expanduser(value)) if is_path else value

@@ -102,7 +102,9 @@ class QuantizationOptions(OptionGroup):
     preset: Annotated[Preset | None, ANY_CASE, Flag("Defaults for a kind of model.")] = None
     quant: Annotated[Scheme, ANY_CASE, Flag("Bits of weights and activations.")] = "auto"
     error_budget: Annotated[
-        FiniteFloat, Field(ge=0), Flag("The relative error that auto may add for speed.")
+        FiniteFloat,
+        Field(ge=0),
+        Flag("The relative error that auto may add for speed; a classifier gets 0.05."),
     ] = 0.03
     ignore: Annotated[
         tuple[str, ...], ONE_OR_MANY, Flag("Keep these nodes in float, on the host.", "SELECTOR")
@@ -123,6 +125,10 @@ class QuantizationOptions(OptionGroup):
     dynamic_activations: Annotated[
         bool | None, Flag("Per-token scales (default: if the target has them).")
     ] = None
+    channel_scales: Annotated[
+        bool | None,
+        Flag("Per-channel scales where one won't do (default: if the target has them)."),
+    ] = None
 
     @model_validator(mode="before")
     @classmethod
@@ -142,15 +148,25 @@ class QuantizationOptions(OptionGroup):
             for selector, how in given.items()
         ]
 
-    def decided(self, has_real_data: bool, offered: Precisions) -> Self:
-        """A copy with npucc's own choices filled in. Nothing is fitted to made-up inputs."""
+    def decided(
+        self, has_real_data: bool, offered: Precisions, task: str = "", has_text: bool = False
+    ) -> Self:
+        """A copy with npucc's own choices filled in. Nothing is fitted to made-up inputs.
+
+        `has_text` says that a language model gets the built-in text, which is real enough.
+        """
         own: dict[str, Any] = {
             "smoothquant": self.smoothing_alpha is not None
-            or (has_real_data and self.quant != "w8a16"),
+            or ((has_real_data or has_text) and self.quant != "w8a16"),
             "dynamic_activations": offered.dynamic_activations,
+            "channel_scales": offered.channel_scales,
         }
+        if task == "top-1":  # only the order of the best few classes counts
+            own["error_budget"] = 0.05
         if not has_real_data:
-            own |= {"gptq": False, "bias_correction": False, "observer": "minmax"}
+            own |= {"bias_correction": False, "observer": "minmax"}
+        if not (has_real_data or has_text):
+            own["gptq"] = False
         chosen = {
             k: v
             for k, v in own.items()

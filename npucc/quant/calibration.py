@@ -12,9 +12,11 @@ from npucc.interp.const_eval import evaluate, identity
 from npucc.interp.integer_weight import IntegerWeight
 from npucc.interp.quantized import Quantized, quantize
 from npucc.quant.activations import Activations
+from npucc.quant.measured_facts import MeasuredFacts
 from npucc.quant.observer import joined, range_of
 from npucc.quant.overrides import WeightKey, weight_keys
-from npucc.quant.sweep import Column
+from npucc.quant.resources import Spillable
+from npucc.quant.sentinels import Sentinels
 from npucc.quant.weights import RoundedWeight, not_finite
 from npucc_ir.graph import Node, Value
 from npucc_targets.cost import BIAS_BITS, TABLE_BITS
@@ -27,13 +29,14 @@ RoundedWeights = dict[Hashable, RoundedWeight]
 class Calibration:
     activations: Activations
     weights: Mapping[WeightKey, RoundedWeight]
-    outputs: Mapping[Value, Column]  # the float results of the first samples
+    outputs: Mapping[Value, Mapping[int, Spillable]]  # the float results, by sample
+    facts: MeasuredFacts
 
     def npu_constant(self, node: Node, index: int) -> IntegerWeight | Quantized:
         """A constant operand that has a role, as the NPU holds it."""
         value, role = node.operands[index], operand_role(node, index)
         if role == "table":
-            return quantize_table(evaluate(value), value in self.activations.carriers)
+            return quantize_table(evaluate(value), self.activations.sentinels.of(value))
         if role != "bias":
             return self.weights[value, node.op.weight_axes[index]].get()
         corrected = (self.weights[key].biases.get(identity(value)) for key in weight_keys(node))
@@ -49,7 +52,7 @@ def quantize_bias(bias: Tensor) -> Quantized:
     return quantize(bias, Encoding(bits=BIAS_BITS, scale=max(peak, 1e-20) / (1 << BIAS_BITS - 2)))
 
 
-def quantize_table(table: Tensor, carries_mask: bool) -> Quantized:
+def quantize_table(table: Tensor, sentinels: Sentinels) -> Quantized:
     """Quantize any other constant: a norm's gain, a position table, a mask."""
-    span = joined([range_of(table, carries_mask)], carries_mask)
+    span = joined([range_of(table, sentinels)], sentinels)
     return quantize(table, span.encoding(TABLE_BITS))

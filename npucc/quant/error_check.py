@@ -1,37 +1,63 @@
-"""Runs the quantized graph on calibration samples, and warns if it is wrecked."""
+"""Measures a quantized graph against the float one: at its outputs, and node by node."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
+from npucc.artifact.signature import Program
+from npucc.data.items import Piece
+from npucc.interp.const_eval import evaluate
+from npucc.interp.pytree import rebuild
+from npucc.metrics.base import Metric, Reply, Score
+from npucc.quant.flat_regions import as_read
 from npucc.quant.output_error import relative_error
-from npucc.quant.sweep import Column, Visit
-from npucc_ir.diagnostics import Code, Diagnostic, Place, diagnostic
+from npucc.quant.padding import Padding
+from npucc.quant.resources import Spillable
+from npucc.quant.sweep import Column, Sample, Visit
 from npucc_ir.graph import Node, Value
 
 WRECKED = 0.3  # as `relative_error` has it
-_NAMED_NODES = 5
 
 
-def _error(actual: Column, expected: Column) -> float:
-    return relative_error(*([held.get() for held in column] for column in (actual, expected)))
-
-
-def total_error(
-    visits: Iterable[Visit], expected: Mapping[Value, Column], shares: Mapping[Value, float]
+def error_of(
+    value: Value,
+    actual: Iterable[Spillable],
+    expected: Iterable[Spillable],
+    samples: Sequence[Sample],
+    padding: Padding,
 ) -> float:
-    squares = [
-        shares[value] * _error(live[value], expected[value][: len(live[value])]) ** 2
-        for _, new, live in visits
-        for value in new
-        if value in shares
-    ]
-    return math.sqrt(sum(squares))
+    """A value's relative error on some samples, without their padding."""
+    ours, theirs = (
+        [as_read(value, held.get()) for held in column] for column in (actual, expected)
+    )
+    return relative_error(padding.rows(value, ours, samples), padding.rows(value, theirs, samples))
+
+
+def task_score(
+    metric: Metric[Any],
+    program: Program,
+    sample: Sample,
+    expected: Mapping[Value, Spillable],
+    actual: Mapping[Value, Spillable],
+) -> Score:
+    """Score one sample by the task's metric, from the graph's outputs."""
+    graph = program.graph
+    inputs = {v.name: held.get() for v, held in zip(graph.inputs, sample.inputs, strict=True)}
+    piece = Piece(inputs, sample.kept)
+
+    def answer(found: Mapping[Value, Spillable]) -> Any:
+        outputs = [evaluate(v) if v.is_constant else found[v].get() for v in graph.outputs]
+        return metric.decode([Reply(piece, rebuild(program.signature.result, outputs))])
+
+    return metric.score(answer(expected), answer(actual))
 
 
 def error_growth(
-    in_integers: Iterable[Visit], in_float: Iterable[Visit], is_cut: Callable[[Value], bool]
+    in_integers: Iterable[Visit],
+    in_float: Iterable[Visit],
+    is_cut: Callable[[Value], bool],
+    error: Callable[[Value, Column, Column], float],
 ) -> dict[Node, tuple[float, float]]:
     """Each node's error before and after it. An op that is exact itself may magnify an error.
 
@@ -44,31 +70,8 @@ def error_growth(
         before = max((errors[value] for value in operands), default=0)
         for value in new:
             is_judged = value.type.elements and not is_cut(value)
-            errors[value] = _error(actual[value], expected[value]) if is_judged else before
+            errors[value] = error(value, actual[value], expected[value]) if is_judged else before
         if node is not None and new:
             maker = next((value.producer for value in operands if is_cut(value)), None)
             growth[maker or node] = before, max(errors[value] for value in new)
     return growth
-
-
-def damage_warning(
-    error: float, growth: Mapping[Node, tuple[float, float]], scheme: str
-) -> Diagnostic:
-    worst = sorted(growth, key=lambda node: growth[node][0] - growth[node][1])[:_NAMED_NODES]
-    worst = [node for node in worst if growth[node][1] - growth[node][0] > 0.01] or worst[:1]
-    name = worst[0].name
-    help = {
-        "w8a8": f"use --quant auto, or widen these nodes with --override {name}=a16",
-        "w4a8": f"use --quant auto, or widen these nodes with --override {name}=w8a16",
-        "w4a16": f"use --quant w8a16, or widen the layers among these with --override {name}=w8",
-    }.get(scheme, f"keep these nodes in float with --ignore {name}")
-    return diagnostic(
-        Code.WRECKED,
-        f"{scheme} wrecks the outputs: on the calibration data their relative error is {error:.2f};"
-        " it grows most at these nodes",
-        help=help,
-        places=(
-            Place.of(n, [("error", "{:.3f} before, {:.3f} after".format(*growth[n]))])
-            for n in worst
-        ),
-    )

@@ -28,10 +28,11 @@ def feedback_of(moments: Tensor, first_column: int, rows: int) -> Feedback:
     order = moments.diagonal().argsort(descending=True, stable=True)
     # Few rows give chance correlations, which must not be fitted.
     chance = moments.diagonal() * (2 * size / rows)
+    # A column that is seldom more than 0 must not look like a free place to put errors. Most
+    # columns after a ReLU may be such, and a few of a language model's dwarf all the rest.
+    typical = moments.diagonal().clamp(max=moments.diagonal().quantile(0.99)).mean()
     damped = moments.double()
-    damped.diagonal().add_(
-        chance + _DAMPING * moments.diagonal().median() + 1e-6 * moments.diagonal().max() + 1e-30
-    )
+    damped.diagonal().add_(chance + _DAMPING * typical + 1e-6 * moments.diagonal().max() + 1e-30)
     # The upper Cholesky factor of the inverse is the inverse of the factor in reverse order.
     backwards = order.flip(0)
     factor, failed = torch.linalg.cholesky_ex(damped[backwards][:, backwards].float())

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from npucc.quant.gptq import Feedback, feedback_of
+from npucc.quant.observer import capped_rows
 from npucc.quant.resources import Resources, Spillable
 from npucc.quant.sweep import Column
 from npucc_ir import ops
@@ -37,7 +38,9 @@ def row_count(node: Node) -> int:
 class LayerInputs:
     """A seeded selection of the rows of all the layers that share a weight."""
 
-    def __init__(self, uses: Sequence[tuple[Node, Column]], resources: Resources) -> None:
+    def __init__(
+        self, uses: Sequence[tuple[Node, Column]], real_share: float, resources: Resources
+    ) -> None:
         self._resources = resources
         self.columns = math.prod(uses[0][0].operands[1].shape[1:])
         self._calls = [(node, held) for node, column in uses for held in column]
@@ -45,6 +48,9 @@ class LayerInputs:
             -max(_LEAST_ROWS, _ROWS_A_COLUMN * min(self.columns, _MAX_COLUMNS)) // len(self._calls)
         )
         self.count = sum(min(row_count(node), self._most) for node, _ in self._calls)
+        # Padding repeats real rows, and so tells nothing new.
+        real = int(real_share * sum(row_count(node) for node, _ in self._calls))
+        self.distinct = max(min(self.count, real), 1)
 
     @cached_property
     def _rows(self) -> list[Spillable]:
@@ -74,12 +80,12 @@ class LayerInputs:
 
         def moments(run: slice, batch: Sequence[Spillable]) -> Tensor:
             x = torch.cat([held.get()[:, run] for held in batch]).to(centre).sub_(centre[run])
-            return _gram(x)
+            return _gram(capped_rows(x))
 
         found = []
         for start in range(0, self.columns, width):
             parts = self._resources.map(partial(moments, slice(start, start + width)), batches)
-            found.append(feedback_of(sum(parts, next(parts)), start, self.count))
+            found.append(feedback_of(sum(parts, next(parts)), start, self.distinct))
         return found
 
 

@@ -12,9 +12,13 @@ from torch import Tensor
 from npucc.artifact.manifest import Encoding
 from npucc.core.sentinels import MASK_SENTINEL, SENTINEL
 from npucc.interp.quantized import code_range
+from npucc.quant.resources import Resources
+from npucc.quant.sentinels import NO_SENTINELS, Sentinels
+from npucc.quant.sweep import Column
 
 _FLOAT = torch.finfo(torch.float32)
 _BINS = 4096
+_LARGEST_ROW = 4  # times the median
 
 
 class ValueRange(NamedTuple):
@@ -27,10 +31,16 @@ class ValueRange(NamedTuple):
     all_whole: bool = True
     typical: float = 0.0  # the mean magnitude
 
+    @property
+    def peak(self) -> float:
+        return max(-self.low, self.high)
+
     def encoding(self, bits: int, headroom: float = 1.0) -> Encoding:
         lowest, highest = code_range(bits)
         lowest, highest = lowest + (self.below is not None), highest - (self.above is not None)
         low, high = (self.low, self.high) if self.low < self.high else (-1.0, 1.0)
+        if self.all_whole and high - low < highest - lowest:  # headroom must not cost exactness
+            headroom = min(headroom, (highest - lowest) / (high - low + 1))
         low, high = low * headroom, high * headroom
         scale = max((high - low) / (highest - lowest), _FLOAT.tiny)
         if self.all_whole:  # a power of two keeps 0/1 masks and positions exact
@@ -41,36 +51,65 @@ class ValueRange(NamedTuple):
         )
 
 
-def range_of(x: Tensor, carries_mask: bool) -> ValueRange:
+def range_of(x: Tensor, expected: Sentinels = NO_SENTINELS) -> ValueRange:
     if not x.numel():
         return ValueRange()
     x = x.float()
     low, high = (float(extreme) for extreme in x.aminmax())
-    floor = MASK_SENTINEL if carries_mask else -SENTINEL
-    if floor < low <= high < SENTINEL:
+    floor = -SENTINEL if expected.below is None else MASK_SENTINEL
+    ceiling = SENTINEL if expected.above is None else -MASK_SENTINEL
+    if floor < low <= high < ceiling:
         all_whole = low.is_integer() and high.is_integer() and torch.equal(x, x.round())
         return ValueRange(
             min(low, 0), max(high, 0), all_whole=all_whole, typical=float(x.abs().mean())
         )
-    under, over = x[x <= floor], x[x >= SENTINEL]
-    return range_of(x[(x > floor) & (x < SENTINEL)], carries_mask)._replace(
+    under, over = x[x <= floor], x[x >= ceiling]
+    return range_of(x[(x > floor) & (x < ceiling)])._replace(
         below=under.min().item() if under.numel() else None,
         above=over.max().item() if over.numel() else None,
     )
 
 
-def joined(spans: Iterable[ValueRange], carries_mask: bool) -> ValueRange:
+def joined(spans: Iterable[ValueRange], expected: Sentinels = NO_SENTINELS) -> ValueRange:
     lows, highs, belows, aboves, wholes, typicals = zip(*spans, strict=True)
     # A mask may have hidden nothing during calibration, and hide something later.
-    below = min(filter(None, belows), default=_FLOAT.min if carries_mask else None)
     return ValueRange(
         min(lows),
         max(highs),
-        below,
-        max(filter(None, aboves), default=None),
+        min(filter(None, belows), default=expected.below),
+        max(filter(None, aboves), default=expected.above),
         all(wholes),
         sum(typicals) / len(typicals),
     )
+
+
+def capped_rows(rows: Tensor) -> Tensor:
+    """Shrink the rows that dwarf the rest, as a language model's first token does.
+
+    Weights would be fitted to them at the cost of all others, though a norm shrinks their errors.
+    """
+    norms = rows.norm(dim=1, keepdim=True)
+    awake = norms[norms > 0]
+    return rows * (_LARGEST_ROW * awake.median() / norms).clamp_(max=1) if len(awake) else rows
+
+
+def channel_sizes(
+    column: Column, axis: int, resources: Resources, caps_rows: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Each channel's largest magnitude, and its root mean square, perhaps of capped rows."""
+
+    def of(x: Tensor) -> tuple[Tensor, Tensor]:
+        rows = x.float().movedim(axis, -1).reshape(-1, x.shape[axis])
+        return rows.abs().amax(0), (capped_rows(rows) if caps_rows else rows).square().mean(0)
+
+    peaks, energies = zip(*resources.map(lambda held: of(held.get()), column), strict=True)
+    return torch.stack(peaks).amax(0), torch.stack(energies).mean(0).sqrt()
+
+
+def unevenness(sizes: Tensor) -> float:
+    """The ratio of the largest size to the smallest that isn't 0."""
+    sizes = sizes[(sizes > 0) & sizes.isfinite()]
+    return float(sizes.max() / sizes.min()) if len(sizes) else 1
 
 
 def histogram(x: Tensor, span: ValueRange) -> Tensor:

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from npucc.artifact.signature import Signature
 from npucc.artifact.structure import children, tensor_numbers
-from npucc.core.sentinels import SENTINEL
+from npucc.core.sentinels import MASK_SENTINEL
+from npucc.interp.sentinel_places import sentinel_places, without_sentinels
 from npucc_ir.graph import Graph, Value
 
 _MIN_ELEMENTS = 8  # a slice with fewer may be small by chance
@@ -34,10 +35,23 @@ def output_shares(graph: Graph, signature: Signature) -> dict[Value, float]:
     return dict(shares)
 
 
+def _real(x: Tensor) -> Tensor:
+    return (torch.view_as_real(x) if x.is_complex() else x).float()
+
+
 def _ordinary(x: Tensor) -> Tensor:
     """Zero the infinities and mask sentinels, which would swamp every sum."""
-    real = torch.view_as_real(x) if x.is_complex() else x
-    return torch.where(real.abs() < SENTINEL, real.float(), 0)
+    return without_sentinels(_real(x))
+
+
+def differences(actual: Tensor, expected: Tensor) -> Tensor:
+    """Each element's error. A sentinel or a NaN that is still one has none."""
+    difference = actual - expected
+    if (places := sentinel_places(expected)) is None:
+        return difference.nan_to_num_(math.inf, math.inf, -math.inf)
+    is_kept = (actual == expected) | (actual.isnan() & expected.isnan())
+    is_kept |= (actual.sign() == expected.sign()) & (actual.abs() >= -MASK_SENTINEL)
+    return difference.masked_fill_(places & is_kept, 0).nan_to_num_(math.inf, math.inf, -math.inf)
 
 
 def element_weights(expected: Sequence[Tensor]) -> Tensor:
@@ -67,7 +81,7 @@ def relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> floa
         ) / len(actual)
     weights = element_weights(expected)
     squares = (
-        (_ordinary(a) - _ordinary(e)).mul_(weights).square_().clamp_(max=4).mean()
+        differences(_real(a), _real(e)).mul_(weights).square_().clamp_(max=4).mean()
         for a, e in zip(actual, expected, strict=True)
     )
     return math.sqrt(sum(map(float, squares)) / len(actual))

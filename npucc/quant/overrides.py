@@ -1,15 +1,16 @@
-"""Applies ignores and overrides to the graph. No weight's value is read."""
+"""Applies ignores and overrides to the graph, and finds its hazards. No weight's value is read."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from npucc.color.precision import PrecisionPlan, encoding_leaders
 from npucc.core.selectors import select
 from npucc.options.compile import Options
+from npucc.quant.hazards import Facts, fragile_nodes
 from npucc.quant.weight_rows import quantized_source
 from npucc_ir.graph import Graph, Node, Value
 
@@ -28,6 +29,9 @@ class QuantPlan:
     weights: dict[Node, WeightSettings]
     tables: set[Node]  # the embeddings whose tables are stored in integers
     observers: dict[Value, str]  # those that an override sets
+
+    def with_fragile(self, fragile: dict[Node, str]) -> QuantPlan:
+        return replace(self, precisions=replace(self.precisions, fragile=fragile))
 
 
 def weight_keys(node: Node) -> list[WeightKey]:
@@ -76,6 +80,8 @@ def plan_precisions(
     precisions = PrecisionPlan(
         options.precision, of_values("activation_bits"), weight_bits, ignored
     )
+    if options.quant != "none":
+        precisions = replace(precisions, fragile=fragile_nodes(graph, precisions, Facts(graph)))
     return QuantPlan(precisions, weights, tables, of_values("observer"))
 
 

@@ -7,50 +7,59 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from statistics import fmean
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from npucc.artifact.manifest import Encoding
 from npucc.artifact.signature import Program
 from npucc.color.coloring import Coloring
 from npucc.color.precision import PrecisionPlan, computed_with, encoding_leaders
 from npucc.core.devices import HOST
-from npucc.core.report import QuantizationReport
+from npucc.core.report import MetricReport, QuantizationReport
 from npucc.interp.bindings import without_guards
 from npucc.interp.const_eval import identity
+from npucc.metrics.base import Metric, Score
 from npucc.options.compile import Options
 from npucc.quant.activations import Activations
 from npucc.quant.calibration import Calibration, RoundedWeights
-from npucc.quant.error_check import WRECKED, damage_warning, error_growth, total_error
+from npucc.quant.error_check import error_growth, error_of, task_score
+from npucc.quant.feedback import values_in
 from npucc.quant.float_binding import bind_float
+from npucc.quant.graph_ends import floats
+from npucc.quant.held_out import Split
 from npucc.quant.integer_binding import Quantization
+from npucc.quant.measured_facts import MeasuredFacts
 from npucc.quant.mixed_precision import Speedup, narrow_within
 from npucc.quant.output_error import output_shares
 from npucc.quant.overrides import QuantPlan, WeightKey, weight_keys
-from npucc.quant.resources import Resources
+from npucc.quant.padding import Padding
+from npucc.quant.resources import Resources, Spillable
+from npucc.quant.samples import Samples
 from npucc.quant.scale_regions import Region
 from npucc.quant.sensitivity import sensitivities
 from npucc.quant.smoothquant import smooth
-from npucc.quant.sweep import Sample, Visit, sweep
+from npucc.quant.sweep import Column, Visit, sweep
 from npucc.quant.weight_rows import WeightRows
 from npucc.quant.weights import Use, round_weight
 from npucc.util.progress import Progress
-from npucc_ir.diagnostics import Code, Diagnostic, NpuccError, diagnostic
-from npucc_ir.graph import Node
+from npucc_ir.diagnostics import Code, Diagnostic, NpuccError
+from npucc_ir.graph import Node, Value
 from npucc_targets.cost import CostModel
 
 _SMOOTHING_SAMPLES = 32
-# Errors are measured on as many samples as come to this much work, and on eight at most.
-_CHECKED_MACS = 1.5e11
-_CHECKED_SAMPLES = 8
+_MEASURED_SAMPLES = 8  # for the first-order estimate
+_SEEN_SAMPLES = 4  # of the fitted ones, to compare the held-out error with
 _NARROWING_ROUNDS = 3
 
 
 class Outcome(NamedTuple):
     coloring: Coloring
-    quantization: Quantization
+    quantization: Quantization  # with the ranges of the fitted samples, which the error is of
     error: float
-    failure: str = ""  # why the quantized graph could not run a sample, if it couldn't
+    score: Score | None = None  # by the task's metric
+    failure: Diagnostic | None = None  # why the quantized graph could not run a sample
 
 
 class Quantizer:
@@ -59,78 +68,97 @@ class Quantizer:
     def __init__(
         self,
         program: Program,
-        samples: Sequence[Sample],
+        samples: Samples,
         quant_plan: QuantPlan,
         options: Options,
+        metric: Metric[Any] | None,
+        is_made_up: bool,
         resources: Resources,
         progress: Progress,
     ) -> None:
-        self._graph = graph = program.graph
-        self._samples = samples
-        self._quant_plan = quant_plan
-        self._options = options
-        self._resources = resources
-        self._progress = progress
-        self._shares = output_shares(graph, program.signature)
-        affordable = int(_CHECKED_MACS / max(sum(node.macs for node in graph.nodes), 1))
-        self._checked = samples[: max(1, min(_CHECKED_SAMPLES, affordable))]
+        self._program, self._graph = program, program.graph
+        self.samples, self._loops, self.noun = samples.all, samples.loops, samples.noun
+        self.split = Split.of(self._graph, len(self.samples))
+        self.quant_plan, self.metric = quant_plan, metric
+        self._options, self._is_made_up = options, is_made_up
+        self._resources, self._progress = resources, progress
+        self._shares = output_shares(self._graph, program.signature)
+        self._padding = Padding(self._graph, metric is not None)
         self._smoothed: list[tuple[Region, Tensor]] = []
 
     def _visits(
-        self, name: str, samples: Sequence[Sample], quantization: Quantization | None = None
+        self, name: str, numbers: Iterable[int], quantization: Quantization | None = None
     ) -> Iterable[Visit]:
-        """Sweep the graph over the samples: in float, or as it is quantized."""
+        """Sweep the graph over some samples: in float, or as it is quantized."""
         bind = partial(quantization.bind if quantization else bind_float, resources=self._resources)
         binding = without_guards(bind) if quantization else bind
-        visits = sweep(self._graph, samples, binding, self._resources)
+        visits = sweep(self._graph, [self.samples[n] for n in numbers], binding, self._resources)
         return self._progress.track(visits, name, len(self._graph.nodes) + 1)
 
     def smooth(self, coloring: Coloring) -> None:
-        visits = self._visits("smooth", self._samples[:_SMOOTHING_SAMPLES])
-        self._smoothed = smooth(
-            self._graph, _on_npu(coloring), visits, self._quant_plan, self._options, self._resources
+        numbers = self.split.fitted[:_SMOOTHING_SAMPLES]
+        samples = [self.samples[n] for n in numbers]
+        visits = (
+            Visit(node, new, {v: self._padding.zeroed(v, live[v], samples) for v in floats(new)})
+            for node, new, live in self._visits("smooth", numbers)
         )
+        self._smoothed = smooth(
+            self._graph, on_npu(coloring), visits, self.quant_plan, self._options, self._resources
+        )
+
+    def candidates(self, coloring: Coloring) -> dict[Node, None]:
+        """The nodes that may end on the NPU. Narrower tensors may bring more over."""
+        if not self._options.chooses_bits:
+            return on_npu(coloring)
+        tasks = zip(coloring.nodes, coloring.problem.tasks, strict=True)
+        return dict.fromkeys(node for node, task in tasks if set(task.devices) != {HOST})
 
     def calibrate(
         self, coloring: Coloring, rounded: RoundedWeights, keeps_outputs: bool
     ) -> Calibration:
         """Sweep the float graph once, to observe each activation and round each weight."""
-        nodes = _on_npu(coloring)
-        if self._options.chooses_bits:  # narrower tensors may bring more nodes over
-            tasks = zip(coloring.nodes, coloring.problem.tasks, strict=True)
-            nodes = dict.fromkeys(node for node, task in tasks if set(task.devices) != {HOST})
-        activations = Activations(
-            self._graph, nodes, self._quant_plan, self._options, len(self._samples)
-        )
-        layers = {
-            node
-            for node in self._quant_plan.weights
-            if node in nodes or node in self._quant_plan.tables
-        }
-        kept = len(self._samples if keeps_outputs else self._checked)
+        graph, plan, split, resources = self._graph, self.quant_plan, self.split, self._resources
+        nodes, facts = self.candidates(coloring), MeasuredFacts(graph, self._loops)
+        # The steps of a stream are much alike, so they show little of what another will reach.
+        is_unsure = self._is_made_up or bool(self._loops)
+        activations = Activations(graph, nodes, plan, self._options, facts, split, is_unsure)
+        layers = {node for node in plan.weights if node in nodes or node in plan.tables}
+        everything = range(len(self.samples))
+        kept = everything if keeps_outputs else [*split.checked, *split.fitted[:_SEEN_SAMPLES]]
         users = Counter(key for node in layers for key in weight_keys(node))
         uses: dict[WeightKey, list[Use]] = defaultdict(list)
-        weights, outputs, earlier = {}, {}, dict(rounded)
-        for node, new, live in self._visits("calibrate", self._samples):
-            if node is not None and node in layers:
-                for key in weight_keys(node):
-                    uses[key].append((node, live.get(node.operands[0], [])))
-                    if len(uses[key]) == users[key]:  # the last layer that shares it has run
-                        settings, own = self._quant_plan.weights[node], uses.pop(key)
-                        if (shared := (identity(key[0]), key[1], settings)) not in earlier:
-                            rounded[shared] = round_weight(
-                                WeightRows(*key), own, settings, self._options, self._resources
-                            )
-                        weights[key] = rounded[shared]
-                        del own
-            for value in new:
-                activations.observe(value, live[value], self._resources)
-                if value.output_slots:
-                    outputs[value] = live[value][:kept]
-        return Calibration(activations, weights, outputs)
+        outputs: dict[Value, dict[int, Spillable]] = {}
+        weights, earlier = {}, dict(rounded)
+        real_share = fmean(self.samples[n].kept[1] - self.samples[n].kept[0] for n in split.fitted)
+        for visit in self._visits("calibrate", everything):
+            node, new, live = visit
+            for key in weight_keys(node) if node is not None and node in layers else ():
+                assert node is not None
+                column = live.get(x := node.operands[0])
+                column = column and self._padding.refilled(x, column, self.samples)
+                uses[key].append((node, [column[n] for n in split.fitted] if column else []))
+                if len(uses[key]) == users[key]:  # the last layer that shares it has run
+                    settings, own = plan.weights[node], uses.pop(key)
+                    if (shared := (identity(key[0]), key[1], settings)) not in earlier:
+                        rounded[shared] = round_weight(
+                            WeightRows(*key), own, real_share, settings, self._options, resources
+                        )
+                    weights[key] = rounded[shared]
+                    del own, column
+            activations.sentinels.visit(visit)
+            for value in floats(new):
+                unpadded = self._padding.zeroed(value, live[value], self.samples)
+                activations.observe(value, unpadded, resources)
+                facts.observe(value, unpadded, resources)
+                del unpadded
+            outputs |= {v: {n: live[v][n] for n in kept} for v in new if v.output_slots}
+        for loop in self._loops:
+            activations.share(graph.inputs[loop.input], graph.outputs[loop.output])
+        return Calibration(activations, weights, outputs, facts)
 
     def check(self, calibration: Calibration, coloring: Coloring) -> Outcome:
-        nodes = _on_npu(coloring)
+        """Simulate the quantized graph on the held-out samples."""
+        nodes = on_npu(coloring)
         encodings = calibration.activations.encodings(coloring.precisions)
         smoothed = {
             v: (axis, factors)
@@ -138,17 +166,46 @@ class Quantizer:
             for v, axis in region.values.items()
         }
         quantization = Quantization(
-            calibration, nodes, self._quant_plan.tables - nodes.keys(), encodings, smoothed
+            calibration, nodes, self.quant_plan.tables - nodes.keys(), encodings, smoothed
         )
         try:
-            visits = self._visits("check", self._checked, quantization)
             return Outcome(
-                coloring, quantization, total_error(visits, calibration.outputs, self._shares)
+                coloring, quantization, *self._measured(quantization, self.split.checked)
             )
         except NpuccError as failure:
             if failure.diagnostics[0].code != Code.BAD_CALIBRATION:
                 raise
-            return Outcome(coloring, quantization, math.inf, failure.diagnostics[0].message)
+            return Outcome(coloring, quantization, math.inf, failure=failure.diagnostics[0])
+
+    def error_in_sample(self, outcome: Outcome) -> float:
+        return self._measured(outcome.quantization, self.split.fitted[:_SEEN_SAMPLES])[0]
+
+    def _measured(
+        self, quantization: Quantization, numbers: Sequence[int]
+    ) -> tuple[float, Score | None]:
+        """The outputs' relative error on some samples, and their score by the task's metric."""
+        expected, samples = quantization.calibration.outputs, [self.samples[n] for n in numbers]
+        actual: dict[Value, Column] = {}
+        for _, new, live in self._visits("check", numbers, quantization):
+            actual |= {value: live[value] for value in new if value.output_slots}
+        squares = (
+            share
+            * error_of(v, actual[v], map(expected[v].__getitem__, numbers), samples, self._padding)
+            ** 2
+            for v, share in self._shares.items()
+        )
+        scores = [
+            task_score(
+                self.metric,
+                self._program,
+                self.samples[number],
+                {value: own[number] for value, own in expected.items()},
+                {value: own[place] for value, own in actual.items()},
+            )
+            for place, number in enumerate(numbers)
+            if self.metric
+        ]
+        return math.sqrt(sum(squares)), Score.total(scores) if scores else None
 
     def narrow(
         self,
@@ -166,14 +223,26 @@ class Quantizer:
             if narrowed.errors or narrowed.plan.cost_ns >= wide.plan.cost_ns:
                 break
             outcome = self.check(calibration, narrowed)
-            if outcome.error <= budget:
+            if outcome.error <= budget and self._keeps_task(outcome):
                 return outcome
             baseline = baseline or self.check(calibration, wide)
             added = math.sqrt(max(outcome.error**2 - baseline.error**2, 0))
-            if added <= budget and not outcome.failure:
+            if not math.isfinite(added) or outcome.failure:
+                allowed *= 0.25
+            elif added > budget:
+                allowed *= 0.8 * budget / added
+            elif self._keeps_task(outcome, baseline):
                 return outcome
-            allowed *= 0.8 * budget / added if math.isfinite(added) else 0.25
+            else:
+                allowed *= 0.5
         return baseline or self.check(calibration, wide)
+
+    def _keeps_task(self, outcome: Outcome, baseline: Outcome | None = None) -> bool:
+        """Whether it loses at most half of what the metric allows, beyond what `baseline` does."""
+        if not (self.metric and outcome.score):
+            return True
+        before = baseline.score.lenient if baseline and baseline.score else 1
+        return before - outcome.score.lenient <= (1 - self.metric.limit) / 2
 
     def _chooser(
         self, calibration: Calibration, wide: Coloring, costs: CostModel
@@ -183,21 +252,30 @@ class Quantizer:
         leaders = encoding_leaders(wide.nodes)
         number = {leader: n for n, leader in enumerate(dict.fromkeys(leaders.values()))}
         speedups = []
-        for node in _on_npu(wide):
+        for node in on_npu(wide):
             slow, fast = (
                 costs.npu_ns(node, plan.of(node)._replace(activation_bits=b)) for b in (16, 8)
             )
             needs = frozenset(number[leaders[v]] for v in computed_with(node) if plan.bits(v) != 8)
             speedups += [Speedup(slow - fast, needs)] if needs and slow > fast else []
         # Results stay wide: their rounding would reach the caller undiluted.
-        closed = {leaders[v] for v in (*plan.activation_bits, *self._graph.outputs) if v in leaders}
+        # So does state, whose rounding adds up from call to call.
+        looped = values_in(self._graph, self._loops)
+        fixed = (*plan.activation_bits, *self._graph.outputs, *looped)
+        closed = {leaders[value] for value in fixed if value in leaders}
         observed = dict.fromkeys(activations.leaders.values())
         narrow = {v: activations.encoding(v, 8) for v in observed if leaders[v] not in closed}
         errors: dict[int, float] = defaultdict(float)
         if speedups and narrow:
-            visits = self._visits("measure", self._checked)
+            numbers = self.split.checked[:_MEASURED_SAMPLES]
+            samples = [self.samples[n] for n in numbers]
             for value, error in sensitivities(
-                self._graph, visits, self._shares, narrow, self._resources
+                self._graph,
+                self._visits("measure", numbers),
+                self._shares,
+                narrow,
+                lambda value, n: self._padding.is_real(value, samples[n]),
+                self._resources,
             ).items():
                 errors[number[leaders[value]]] += error
 
@@ -208,39 +286,49 @@ class Quantizer:
 
         return choose
 
-    def warnings(self, outcome: Outcome) -> list[Diagnostic]:
-        if outcome.failure:
-            help = "keep the nodes that Python's choice depends on in float with --ignore"
-            return [
-                diagnostic(
-                    Code.WRECKED, f"once quantized, the model fails on {outcome.failure}", help=help
-                )
-            ]
-        if outcome.error <= WRECKED:
-            return []
-        few = self._checked[:2]
-        growth = error_growth(
+    def error_growth(self, outcome: Outcome) -> dict[Node, tuple[float, float]]:
+        few = self.split.checked[:2]
+        return error_growth(
             self._visits("blame", few, outcome.quantization),
             self._visits("", few),
             outcome.quantization.calibration.activations.is_cut,
+            partial(error_of, samples=[self.samples[n] for n in few], padding=self._padding),
         )
-        return [damage_warning(outcome.error, growth, self._options.quant)]
+
+    def final(self, outcome: Outcome) -> Quantization:
+        """The outcome with ranges that the held-out samples have widened too."""
+        activations = outcome.quantization.calibration.activations
+        encodings = activations.encodings(outcome.coloring.precisions, of_all=True)
+        return replace(outcome.quantization, encodings=encodings)
 
     def report(self, outcome: Outcome) -> QuantizationReport:
-        quantization = outcome.quantization
+        quantization, metric, score = self.final(outcome), self.metric, outcome.score
+        checked = len(self.split.checked)
         weights = quantization.weights()
         encodings = quantization.activations().values()
         return QuantizationReport(
-            samples=len(self._samples),
+            samples=len(self.samples),
             observer=self._options.observer,
             smoothed_regions=len(self._smoothed),
             weights=Counter(each.method for each in weights),
             corrected_biases=sum(len(each.biases) for each in weights),
-            activations=Counter("per-token" if e.per_token else f"{e.bits}-bit" for e in encodings),
-            checked_samples=len(self._checked),
+            activations=Counter(map(_kind, encodings)),
+            checked_samples=checked,
+            held_out=bool(self.split.held),
+            metric=MetricReport(
+                name=metric.name, samples=checked, agreement=round(score.agreement, 4)
+            )
+            if metric and score
+            else None,
             error=None if outcome.failure else float(f"{outcome.error:.4g}"),
         )
 
 
-def _on_npu(coloring: Coloring) -> dict[Node, None]:
+def on_npu(coloring: Coloring) -> dict[Node, None]:
     return dict.fromkeys(node for node, device in coloring.devices.items() if device != HOST)
+
+
+def _kind(encoding: Encoding) -> str:
+    if encoding.per_token:
+        return "per-token"
+    return f"{encoding.bits}-bit" + " by channel" * bool(encoding.shifts)

@@ -1,67 +1,154 @@
-"""Checks calibration samples against the example inputs, and holds them as the graph's inputs."""
+"""Holds calibration samples as a graph's inputs, with the state that they will have in use."""
 
 from __future__ import annotations
 
+import itertools
+import math
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from npucc.artifact.signature import Program, name_arguments
-from npucc.interp.calls import flat_inputs, from_file_arrays
+from npucc.artifact.signature import Program
+from npucc.data.calls import Variant
+from npucc.data.items import Item
+from npucc.data.preprocessor import Preprocessor
 from npucc.interp.const_eval import evaluate
+from npucc.quant.feedback import Loop, feedback_loops
 from npucc.quant.float_binding import bind_float
 from npucc.quant.resources import Resources, Spillable
-from npucc.quant.sweep import Sample, about_sample, sweep
-from npucc_ir.diagnostics import Code, NpuccError, error
-from npucc_ir.graph import Value
+from npucc.quant.sweep import Sample, sweep
+from npucc_ir.diagnostics import Code, Diagnostic, NpuccError, count, diagnostic, error
 
-Fitting = Callable[[Mapping[str, Any]], Mapping[str, Any]]  # gives a call a variant's shapes
+_STREAM_STEPS = 64
+_STREAM_MACS = 1.5e11
+_DIVERGED = 1e3  # a state that grows so many times over is none
 
 
-class Arrays(NamedTuple):
-    """Tensors by input name. If `prepared` from a picture or text, other inputs are the example's.
-
-    Otherwise they are a file's, and may be a stack of samples or lack the batch axis.
-    """
-
-    name: str
-    arrays: Mapping[str, Tensor]
-    prepared: bool = False
+class Samples(NamedTuple):
+    all: Sequence[Sample]
+    loops: Sequence[Loop] = ()  # the state that is fed back
+    warnings: Sequence[Diagnostic] = ()
+    noun: str = "calibration sample"  # what a message calls one
 
 
 def hold_samples(
     program: Program,
-    example: Mapping[str, Any],
-    given: Iterable[Any],
+    items: Iterable[Item],
     resources: Resources,
-    fitted: Fitting = dict,
-) -> list[Sample]:
+    variant: Variant | None = None,
+    preprocessor: Preprocessor | None = None,
+    is_made_up: bool = False,
+) -> Samples:
     """Check and hold samples, in a seeded order so that the first few stand for all."""
+    is_called = variant is not None  # by the user, who may feed state back
+    variant = variant or Variant("", program.signature, program.graph.inputs)
     state = [resources.hold(evaluate(value)) for value in program.initial_state]
     samples = []
-    for name, tensors in _flat(program, example, given, fitted):
-        for value, tensor in zip(program.graph.inputs, tensors, strict=False):
-            if tensor.is_meta:
-                raise error(
-                    Code.NO_WEIGHTS, f"input {value.name} has no data", help="use --dry-run"
-                )
-            if tensor.isnan().any():
-                raise error(
-                    Code.BAD_CALIBRATION, f"calibration {name}: input {value.name} holds NaN"
-                )
+    for name, tensors, kept in _flat(items, variant, preprocessor or Preprocessor()):
         # A copy, since an iterator may fill one tensor again and again.
-        samples.append(Sample(name, [*(resources.hold(t.clone()) for t in tensors), *state]))
+        samples.append(Sample(name, [*(resources.hold(t.clone()) for t in tensors), *state], kept))
         if state:  # it carries over from one sample to the next, as it does in use
             outputs = float_outputs(program, samples[-1], resources)
             state = [outputs[write.output] for write in program.signature.state]
     if not samples:
         raise error(Code.BAD_CALIBRATION, "the calibration data holds no sample")
+    loops, warnings = feedback_loops(program) if is_called else [], []
+    own = {write.input for write in program.signature.state}
+    idle = [e for e in loops if e.input not in own and _is_idle(e, samples, is_made_up)]
+    if idle and (stream := _stream(program, samples, idle, resources)):
+        samples, warnings = stream, [_stream_warning(program, idle, len(stream))]
+    else:
+        idle = []
+    loops = [
+        loop
+        for loop in loops
+        if loop.is_evident or loop in idle or _is_handed_on(program, loop, samples, resources)
+    ]
     random.Random(0).shuffle(samples)
-    return samples
+    return Samples(samples, loops, warnings)
+
+
+def _flat(
+    items: Iterable[Item], variant: Variant, preprocessor: Preprocessor
+) -> Iterator[tuple[str, list[Tensor], tuple[float, float]]]:
+    with as_calibration():
+        prepared = (
+            e for item in items for e in variant.samples(item, preprocessor, is_capped=True)
+        )
+        for name, piece in ((each.name, piece) for each in prepared for piece in each.pieces):
+            tensors = variant.flat(piece)
+            for value, tensor in zip(variant.inputs, tensors, strict=False):
+                if tensor.is_meta:
+                    raise error(
+                        Code.NO_WEIGHTS, f"input {value.name} has no data", help="use --dry-run"
+                    )
+                if tensor.isnan().any():
+                    raise error(Code.BAD_INPUT, f"{name}: input {value.name} holds NaN")
+            yield name, tensors, piece.kept
+
+
+@contextmanager
+def as_calibration() -> Iterator[None]:
+    """Report bad data as bad calibration data."""
+    try:
+        yield
+    except NpuccError as failure:
+        if (cause := failure.diagnostics[0]).code != Code.BAD_INPUT:
+            raise
+        message = f"in the calibration data, {cause.message}"
+        raise error(Code.BAD_CALIBRATION, message, help=cause.help) from failure
+
+
+def _is_idle(loop: Loop, samples: Sequence[Sample], is_made_up: bool) -> bool:
+    """Whether the samples never show a state other than the first."""
+    first, *rest = (sample.inputs[loop.input] for sample in samples)
+    is_constant = all(torch.equal(first.get(), held.get()) for held in rest)
+    if is_constant and not first.get().any():
+        return True
+    return loop.is_evident and (is_made_up or (is_constant and bool(rest)))
+
+
+def _is_handed_on(
+    program: Program, loop: Loop, samples: Sequence[Sample], resources: Resources
+) -> bool:
+    """Whether some sample's input is what the first sample's call returns."""
+    left = float_outputs(program, samples[0], resources)[loop.output].get()
+    taken = (sample.inputs[loop.input].get() for sample in samples[1:])
+    return any((state - left).norm() < 1e-3 * left.norm() for state in taken)
+
+
+def _stream(
+    program: Program, samples: Sequence[Sample], loops: Sequence[Loop], resources: Resources
+) -> list[Sample]:
+    """Run the samples one after another, each on the last one's state. Empty if that diverges."""
+    affordable = int(_STREAM_MACS / max(sum(node.macs for node in program.graph.nodes), 1))
+    steps = max(len(samples), min(_STREAM_STEPS, affordable))
+    stream: list[Sample] = []
+    state: dict[int, Spillable] = {}
+    peaks = []
+    for name, inputs, kept in itertools.islice(itertools.cycle(samples), steps):
+        stream.append(Sample(name, [state.get(n, held) for n, held in enumerate(inputs)], kept))
+        outputs = float_outputs(program, stream[-1], resources)
+        state = {loop.input: outputs[loop.output] for loop in loops}
+        peaks.append(max(float(held.get().norm(math.inf)) for held in state.values()))
+        if not peaks[-1] <= _DIVERGED * max(peaks[0], 1):
+            return []
+    return stream
+
+
+def _stream_warning(program: Program, loops: Sequence[Loop], steps: int) -> Diagnostic:
+    names = ", ".join(program.graph.inputs[loop.input].name for loop in loops[::-1])
+    message = (
+        f"the data holds no real state for {names}, which an output mirrors; so the samples were"
+        f" run as one stream of {count(steps, 'step')}, each on the state that the last left"
+    )
+    help = "a longer stream may reach further; samples from a real one take its place"
+    return diagnostic(Code.STATE_ROLLED_OUT, message, help=help)
 
 
 def float_outputs(program: Program, sample: Sample, resources: Resources) -> list[Spillable]:
@@ -72,72 +159,3 @@ def float_outputs(program: Program, sample: Sample, resources: Resources) -> lis
     ):
         found |= {value: live[value][0] for value in new if value.output_slots}
     return [found[value] for value in outputs]
-
-
-def _flat(
-    program: Program, example: Mapping[str, Any], given: Iterable[Any], fitted: Fitting
-) -> Iterator[tuple[str, list[Tensor]]]:
-    """Flatten each sample into the graph's inputs. A tuple is arguments, and a mapping keywords."""
-    signature, inputs = program.signature, program.graph.inputs
-    for number, sample in enumerate(given):
-        name = sample.name if isinstance(sample, Arrays) else f"sample {number}"
-        try:
-            if isinstance(sample, Arrays) and sample.prepared:
-                calls = [{key: sample.arrays.get(key, own) for key, own in example.items()}]
-            elif isinstance(sample, Arrays):
-                wanted = inputs[: len(inputs) - len(signature.state)]
-                calls = [
-                    from_file_arrays(signature, inputs, each)
-                    for each in _unstacked(wanted, sample.arrays)
-                ]
-            elif isinstance(sample, Mapping):
-                calls = [dict(sample)]
-            else:  # positional, though the example may have been given by keyword
-                calls = [
-                    name_arguments(
-                        signature.positional,
-                        sample if isinstance(sample, tuple | list) else (sample,),
-                        {},
-                    )
-                ]
-            for call in map(fitted, calls):
-                _refuse_other_layouts(inputs, call)
-                yield name, flat_inputs(signature, inputs, call)
-        except NpuccError as failure:
-            raise about_sample(name, failure) from failure
-
-
-def _unstacked(inputs: Sequence[Value], arrays: Mapping[str, Tensor]) -> list[Mapping[str, Tensor]]:
-    """The samples in a file's arrays. Any that don't fit are passed on, to be refused by name."""
-    shapes = {
-        name: value.shape for n, value in enumerate(inputs) for name in (f"arr_{n}", value.name)
-    }
-    stacks = {}
-    for name, array in arrays.items():
-        shape = shapes.get(name, ())
-        size = torch.Size(shape).numel()
-        has_rows = shape and array.shape[array.dim() - len(shape) + 1 :] == shape[1:]
-        fits = array.shape[1:] == shape or (
-            has_rows and array.dim() in (len(shape) - 1, len(shape))
-        )
-        if not (fits and size and array.numel() and array.numel() % size == 0):
-            return [arrays]
-        stacks[name] = array.reshape(-1, *shape)
-    if len({len(stack) for stack in stacks.values()}) != 1:
-        return [arrays]
-    return [dict(zip(stacks, parts, strict=True)) for parts in zip(*stacks.values(), strict=True)]
-
-
-def _refuse_other_layouts(inputs: Sequence[Value], call: Mapping[str, Any]) -> None:
-    for value in inputs:
-        shape = tuple(getattr(call.get(value.name), "shape", ()))
-        if (
-            value.rank == 4
-            and shape[-3:] != value.shape[1:]
-            and shape[-3:] == (*value.shape[2:], value.shape[1])
-        ):
-            raise error(
-                Code.BAD_INPUT,
-                f"input {value.name} has shape {list(shape)}, with channels last (NHWC), and the"
-                f" model takes {list(value.shape)}, with channels first (NCHW)",
-            )

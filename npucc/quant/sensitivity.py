@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
 import torch
@@ -34,15 +34,19 @@ def sensitivities(
     visits: Iterable[Visit],
     shares: Mapping[Value, float],
     narrow: Mapping[Value, Encoding],
+    is_real: Callable[[Value, int], Tensor | None],
     resources: Resources,
 ) -> dict[Value, float]:
-    """For each value of `narrow`, the square of the relative error that its encoding causes."""
+    """For each value of `narrow`, the square of the relative error that its encoding causes.
+
+    `is_real` gives the elements of a value on the nth sample that are no padding.
+    """
     tape: dict[Value, Column] = {}
     for _, new, live in visits:
         tape |= {value: live[value] for value in new}
     backwards = _Backwards(tape, max(map(len, tape.values())), resources)
     for value, share in shares.items():
-        backwards.seed(value, share)
+        backwards.seed(value, share, partial(is_real, value))
     errors = dict.fromkeys(narrow, 0.0)
     for node in [*reversed(graph.nodes), None]:
         for value in graph.inputs if node is None else node.results:
@@ -61,16 +65,20 @@ class _Backwards:
         self._gradients: dict[Value, list[Column]] = defaultdict(list)  # terms still to be summed
         self._random = torch.Generator().manual_seed(0)
 
-    def seed(self, value: Value, share: float) -> None:
-        if value.dtype.is_float and value.type.elements:
-            weights = element_weights([held.get() for held in self._tape[value]])
-            weights *= math.sqrt(share / value.type.elements)
-            signs = (
-                torch.empty(value.shape).bernoulli_(generator=self._random) for _ in self._numbers
-            )
-            self._gradients[value].append(
-                [self._resources.hold(s.mul_(2).sub_(1).mul_(weights)) for s in signs]
-            )
+    def seed(
+        self, value: Value, share: float, is_real: Callable[[int], Tensor | None] = lambda _: None
+    ) -> None:
+        if not (value.dtype.is_float and value.type.elements):
+            return
+        weights = element_weights([held.get() for held in self._tape[value]])
+        weights *= math.sqrt(share / value.type.elements)
+        directions = []
+        for number in self._numbers:
+            signs = torch.empty(value.shape).bernoulli_(generator=self._random).mul_(2).sub_(1)
+            if (real := is_real(number)) is not None:
+                signs *= real / real.float().mean().sqrt()
+            directions.append(self._resources.hold(signs.mul_(weights)))
+        self._gradients[value].append(directions)
 
     def _gradient(self, value: Value, number: int) -> Tensor:
         first, *rest = (column[number].get() for column in self._gradients[value])

@@ -16,10 +16,11 @@ from torch import Tensor
 from npucc.color.precision import encoding_leaders
 from npucc.interp.torch_types import TORCH_DTYPES, to_literal
 from npucc.options.compile import Options
+from npucc.quant.observer import channel_sizes
 from npucc.quant.overrides import QuantPlan
 from npucc.quant.resources import Resources
 from npucc.quant.scale_regions import Region, is_depthwise, regions
-from npucc.quant.sweep import Column, Visit
+from npucc.quant.sweep import Visit
 from npucc.quant.weight_rows import WeightRows
 from npucc_ir import ops
 from npucc_ir.graph import Graph, Node, Value
@@ -28,6 +29,7 @@ from npucc_ir.types import DType
 
 _ALPHAS = (0.0, 0.25, 0.5, 0.65, 0.8, 1.0)
 _MAX_FACTOR = 32.0  # a channel that was quiet during calibration may not stay so
+_QUIETEST = 0.25  # of the median channel
 _SAMPLED_ROWS = 128
 
 
@@ -92,9 +94,10 @@ def smooth(
             if (region := waiting.pop(value, None)) is None:
                 continue
             if leaders[value] is value or not set(region.readers).isdisjoint(value.users):
-                statistics[value] = _channel_statistics(
-                    live[value], region.values[value], resources
+                peak, rms = channel_sizes(
+                    live[value], region.values[value], resources, caps_rows=True
                 )
+                statistics[value] = _hedged(peak), _hedged(rms).square()
             if waiting.keys().isdisjoint(region.values):
                 peaks = [statistics[each][0] for each in region.values if each in statistics]
                 found = _best_factors(
@@ -108,13 +111,10 @@ def smooth(
     return chosen
 
 
-def _channel_statistics(column: Column, axis: int, resources: Resources) -> tuple[Tensor, Tensor]:
-    def of(x: Tensor) -> tuple[Tensor, Tensor]:
-        rows = x.float().movedim(axis, -1).reshape(-1, x.shape[axis])
-        return rows.abs().amax(0), rows.square().mean(0)
-
-    peaks, energies = zip(*resources.map(lambda held: of(held.get()), column), strict=True)
-    return torch.stack(peaks).amax(0), torch.stack(energies).mean(0)
+def _hedged(sizes: Tensor) -> Tensor:
+    """Raise the sizes of quiet channels. Other samples may wake them, as after a ReLU."""
+    awake = sizes[sizes > 0]
+    return sizes.clamp(min=_QUIETEST * awake.median()) if len(awake) else sizes
 
 
 def _sampled_weights(node: Node) -> Tensor:

@@ -16,6 +16,7 @@ Column = list[Spillable]  # one value, on every sample
 class Sample(NamedTuple):
     name: str
     inputs: list[Spillable]
+    kept: tuple[float, float] = (0, 1)  # as a `Piece` has it
 
 
 class Visit(NamedTuple):
@@ -61,4 +62,6 @@ def about_sample(name: str, failure: NpuccError) -> NpuccError:
     if cause.code not in (Code.BAD_INPUT, Code.GUARD_FAILED, Code.KERNEL_FAILED):
         return failure
     help = "every sample must be like the example inputs, in all but the values of its data"
-    return error(Code.BAD_CALIBRATION, f"calibration {name}: {cause.message}", help=help)
+    return error(
+        Code.BAD_CALIBRATION, f"calibration {name}: {cause.message}", help=help, places=cause.places
+    )

@@ -51,10 +51,12 @@ class RoundedWeight:
 def round_weight(
     weight: WeightRows,
     uses: Sequence[Use],
+    real_share: float,
     settings: WeightSettings,
     options: Options,
     resources: Resources,
 ) -> RoundedWeight:
+    """Round a weight for its uses, of whose rows `real_share` are no padding."""
     if weight.given is not None:
         return RoundedWeight.of(weight.given, "checkpoint", {}, resources)
     nodes = [node for node, _ in uses]
@@ -63,12 +65,14 @@ def round_weight(
         use for use in uses if options.bias_correction and has_data and _owns_bias(use[0], nodes)
     ]
     importance, feedback = None, None
-    # A table's rows are results themselves, so no layer's inputs may weigh their columns.
-    if all(map(multiplies_rows, nodes)):
-        inputs = LayerInputs(uses, resources)
+    # A table's rows are results themselves, and GPTQ adds to their own error. At 8 bits that
+    # costs far less than it wins for a head that is tied to the table.
+    layers = [use for use in uses if settings.bits < 8 or not use[0].op.is_lookup]
+    if layers and all(multiplies_rows(node) for node, _ in layers):
+        inputs = LayerInputs(layers, real_share, resources)
         if settings.bits == 4 and has_data:
             importance = inputs.energy + inputs.energy.median() / 10
-        has_enough = inputs.count >= max(inputs.columns, _MIN_ROWS)
+        has_enough = inputs.distinct >= max(inputs.columns, _MIN_ROWS)
         if has_enough if settings.gptq is None else settings.gptq:
             feedback = inputs.feedback(about_mean=len(to_correct) == len(uses))
     integers = _rounded(weight, nodes[0], settings, importance, feedback, resources)

@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import threading
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+from torch import Tensor
+
 from npucc.artifact.container import ArtifactFile
 from npucc.artifact.signature import name_arguments
+from npucc.core.saturation import SaturationWarning
 from npucc.interp.calls import finish_call, flat_inputs
+from npucc.interp.sentinel_places import without_sentinels
 from npucc.interp.stored import StoredTensors
 from npucc.runtime.simulator import Simulator
 from npucc_ir.diagnostics import Code, NpuccError, error
+
+_CLIPPED = 0.1  # of an input's norm
 
 
 class EntryPoints:
@@ -45,6 +52,9 @@ class EntryPoints:
             except NpuccError as refusal:
                 refusals.append(refusal)
                 continue
+            for value, tensor in zip(wanted, inputs, strict=False):
+                if ends := file.manifest.input_ranges.get(value.name):
+                    _warn_if_saturated(value.name, tensor, *ends)
             with self._lock, self._short_of_memory():
                 outputs = self.simulator(name)(inputs)
             return finish_call(signature, arguments, inputs, outputs)
@@ -55,3 +65,15 @@ class EntryPoints:
             f" {refusals[0].diagnostics[0].message}"
         )
         raise error(Code.BAD_INPUT, message, help="compile the model again with these --shapes too")
+
+
+def _warn_if_saturated(name: str, tensor: Tensor, low: float, high: float) -> None:
+    if low <= tensor.min().item() and tensor.max().item() <= high:
+        return
+    x = without_sentinels(tensor.float())
+    if (x - x.clamp(low, high)).norm() > _CLIPPED * x.norm():
+        message = (
+            f"input {name} spans {x.min():.3g} to {x.max():.3g}, far outside the {low:.3g} to"
+            f" {high:.3g} that it was calibrated for, so it saturates"
+        )
+        warnings.warn(message, SaturationWarning, stacklevel=4)

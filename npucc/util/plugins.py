@@ -14,6 +14,8 @@ from npucc_ir.diagnostics import Code, describe, error
 
 Plugins = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
+_EXTRAS = {"onnx": ("onnx", "onnx-ir"), "audio": ("soundfile", "soxr")}
+
 
 def load_plugins(plugins: Plugins) -> None:
     """Load each plugin: a Python file, a shared library or the name of a module."""
@@ -57,7 +59,8 @@ def import_file(path: Path) -> ModuleType:
     return module
 
 
-def require_onnx(purpose: str) -> None:
-    if importlib.util.find_spec("onnx") is None or importlib.util.find_spec("onnx_ir") is None:
-        help = 'install npucc with its extra: pip install ".[onnx]" in its checkout'
-        raise error(Code.BAD_SOURCE, f"{purpose} needs the packages onnx and onnx-ir", help=help)
+def require_extra(extra: str, purpose: str) -> None:
+    if any(importlib.util.find_spec(name.replace("-", "_")) is None for name in _EXTRAS[extra]):
+        message = f"{purpose} needs the packages {' and '.join(_EXTRAS[extra])}"
+        help = f'install npucc with its extra: pip install ".[{extra}]" in its checkout'
+        raise error(Code.BAD_SOURCE, message, help=help)

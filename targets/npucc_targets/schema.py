@@ -49,6 +49,7 @@ class Precisions(Fact):
     weight_bits: tuple[Literal[4, 8, 16], ...]
     activation_bits: tuple[Literal[8, 16], ...]
     dynamic_activations: bool = False  # scales may be computed at run time, one a token
+    channel_scales: bool = False  # a tensor that no matrix op reads may have a scale a channel
 
 
 class OpList(Fact):

@@ -96,4 +96,4 @@ def test_a_vision_language_model_without_its_processor(npucc):
         "data.jsonl",
         "--json",
     )
-    assert (status, json.loads(out)["diagnostics"]) == (0, [])
+    assert (status, {each["code"] for each in json.loads(out)["diagnostics"]}) == (0, {"W303"})

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers as hf
 
-from npucc.debug.verify.inputs import dead_leaves
+from npucc.data.built_in import dead_leaves
 from npucc.fold import passes
 from npucc.fold.rewriter import rule
 from npucc_ir import ops
@@ -79,7 +79,7 @@ def test_the_broken_layer_is_named_first_and_the_flags_mend_it(
 
 
 def test_channels_that_one_scale_zeroes_are_seen_at_a_cosine_of_nearly_one(verified):
-    result = verified("planted.py:two_scales", "--quant", "w8a8")
+    result = verified("planted.py:two_scales", "--quant", "w8a8", "--pin", "concat=npu")
     (output,) = result["outputs"]
     assert output["cosine"] > 0.9999
     assert (result["passed"], output["worst_channel"] >= 6) == (False, True)

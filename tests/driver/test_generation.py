@@ -11,6 +11,7 @@ import npucc
 from models import builders
 from models.builders import CLOSE, OPEN, PLACEHOLDER, words
 from npucc.driver import stages
+from npucc.driver.generate.calibration import _run_starts
 from npucc.runtime.entry_points import EntryPoints
 from support import codes, failure_of, relative_error
 
@@ -267,7 +268,7 @@ def test_quantized_through_the_file(kind, quant, tmp_path):
         **OPTIONS,
     )
     artifact, inputs = npucc.load(tmp_path / "m.nxq"), moved(inputs, 5, 1, 3)
-    assert codes(artifact.report) == []
+    assert set(codes(artifact.report)) <= {"W303"}  # the prompts may fill too few runs
     steps = artifact.generate(**inputs, **GREEDY)
     expected = model(**with_ids(inputs, steps.sequences[:, :-1])).logits[0, -len(steps.logits) :]
     assert 1e-4 < relative_error(torch.cat(steps.logits), expected) < 0.08
@@ -394,3 +395,8 @@ def test_the_decoder_is_calibrated_on_the_features_of_the_towers_own_calibration
     digests = itertools.count()
     monkeypatch.setattr("npucc.driver.generate.calibration._digest", lambda *_: next(digests))
     assert once._file.contents == npucc.compile(model, **options)._file.contents
+
+
+def test_calibration_runs_start_with_a_prompt_where_they_can():
+    assert list(_run_starts([6, 6, 6, 30], 10)) == [0, 6, 12, 18, 28, 38]
+    assert list(_run_starts([10, 10], 10)) == [0, 10]

@@ -162,3 +162,12 @@ def test_the_command(tmp_path, capsys):
     assert (ended.value.code, "2 QDQ models" in capsys.readouterr().out) == (0, True)
     (entry,) = json.loads((tmp_path / "out/manifest.json").read_text())["entry_points"]
     assert [step["file"] for step in entry["steps"]] == ["segment_0.onnx", None, "segment_1.onnx"]
+
+
+def test_scales_by_channel(tmp_path):
+    layer, x = nn.Linear(8, 4, bias=False), torch.randn(64, 8)
+    layer.weight.data[:2] *= 3000
+    artifact = compile_quantized(layer, x)
+    assert "8-bit by channel" in artifact.report.quantization.activations
+    (exported,) = Chain(artifact, tmp_path)((x,))
+    torch.testing.assert_close(exported[:, 2:], artifact(x)[:, 2:], atol=0.04, rtol=0)

@@ -64,7 +64,7 @@ def test_a_new_file_has_the_keys_of_format_1(member, tmp_path):
         json.loads(zipfile.ZipFile(path).read(member))
         for path in (tmp_path / "new.nxq", HERE / "network-1.nxq")
     )
-    assert list(new["options"]) == list(old["options"])
+    assert list(new["options"])[: len(old["options"])] == list(old["options"])
     assert keys(new) >= keys(old)
 
 

@@ -11,9 +11,8 @@ from torch import nn, randn
 
 import npucc
 from models import builders
+from npucc.data.reader import Reader
 from npucc.frontend.sources.resolve import resolve
-from npucc.hf.preprocess import Preprocessor
-from npucc.quant.datasets import read_samples
 from support import codes, compile_quantized, failure_of
 
 SHAPE = (1, 3, 6, 5)
@@ -82,12 +81,12 @@ def test_bad_data_names_the_file_and_the_input(data, said, tmp_path):
     ("name", "contents", "said"),
     [
         ("list.txt", "gone.npy\n", "line 1: there is no file gone.npy"),
-        ("empty.txt", "\n", "holds no calibration data"),
+        ("empty.txt", "\n", "holds no data"),
         ("words.txt", "some words", "no tokenizer"),
         ("photo.jpg", "not a picture", "can't read the image"),
         ("lines.jsonl", "\n{", "line 2 is not JSON"),
         ("lines.jsonl", '{"question": "?"}', "line 1 has no prompt or image"),
-        ("table.csv", "1,2", "no kind of calibration data"),
+        ("table.csv", "1,2", "no kind of data"),
     ],
 )
 def test_an_unusable_file_is_explained(name, contents, said, tmp_path):
@@ -97,14 +96,13 @@ def test_an_unusable_file_is_explained(name, contents, said, tmp_path):
 
 def test_no_samples(tmp_path):
     assert "no sample" in str(failure_of("E301", samples_in, []))
-    assert "holds no calibration data" in str(failure_of("E301", samples_in, tmp_path))
+    assert "holds no data" in str(failure_of("E301", samples_in, tmp_path))
 
 
 def prepared(folder, calibration, example=None):
     source = resolve(folder, kwargs=example)
-    return [
-        each.arrays for each in read_samples(calibration, source.kwargs, Preprocessor(source.model))
-    ]
+    samples = (source.preprocessor.samples(e, source.example, True) for e in Reader(calibration))
+    return [piece.arguments for own in samples for sample in own for piece in sample.pieces]
 
 
 def test_text_is_cut_into_windows_and_prompts_are_padded(tmp_path):

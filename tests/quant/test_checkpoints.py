@@ -157,6 +157,7 @@ def test_a_saved_graph_keeps_a_checkpoints_integers(tmp_path):
     compress(builders.decoder(), tmp_path, bits=4)
     options = {"allocator": "greedy", "quant": "w8a16", "task": "forward"}
     expected = npucc.compile(tmp_path, **options).report
+    expected.quantization.metric = None  # a graph doesn't know its task
     for with_weights in (True, False):
         write_nir(path := tmp_path / "g.nir", parse(str(tmp_path), Config(), with_weights))
         report = npucc.compile(path, dry_run=not with_weights, **options).report

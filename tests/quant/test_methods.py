@@ -253,3 +253,17 @@ def test_smoothing_and_gptq_for_a_matrix_unit_of_rank_two(ignore, rank_two_targe
     assert done.smoothed_regions > 0 < done.weights["gptq"]
     assert codes(artifact.report) == []
     assert relative_error(artifact(**inputs).logits, model(**inputs).logits) < 0.12
+
+
+def test_a_first_token_that_dwarfs_the_rest_does_not_get_all_of_gptqs_care():
+    layer, sink = nn.Linear(64, 64, bias=False), 1e3 * randn(64)
+
+    def draw():
+        return torch.cat([sink[None], randn(255, 64)])
+
+    def error(gptq):
+        options = PLAIN | {"gptq": gptq, "calibration": [draw() for _ in range(8)]}
+        artifact, x = compile_quantized(layer, draw(), quant="w4a16", **options), draw()
+        return (artifact(x) - layer(x))[1:].norm()
+
+    assert error(True) < 1.15 * error(False)

@@ -190,16 +190,11 @@ def test_a_wrecked_model_gets_a_warning_that_names_where():
 
 
 def test_small_outputs_beside_large_ones_count():
-    model = Net(
-        lambda m, x: torch.cat([m.a(x) * 500, m.b(x).sigmoid()], -1),
-        a=nn.Linear(8, 4),
-        b=nn.Linear(8, 4),
-    )
-    x = randn(16, 8)
-    assert codes(compile_quantized(model, x).report) == ["W302"]
-    torch.testing.assert_close(
-        compile_quantized(model, x, quant="auto")(x)[:, 4:], model(x)[:, 4:], atol=0.03, rtol=0
-    )
+    layer, x = nn.Linear(8, 8, bias=False), randn(16, 8)
+    layer.weight.data[:4] *= 500
+    assert codes(compile_quantized(layer, x, channel_scales=False).report) == ["W302"]
+    artifact = compile_quantized(layer, x, quant="auto", channel_scales=False)
+    torch.testing.assert_close(artifact(x)[:, 4:], layer(x)[:, 4:], atol=0.05, rtol=0)
 
 
 @pytest.mark.parametrize("part", ["weight", "bias"])

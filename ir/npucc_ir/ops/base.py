@@ -76,6 +76,8 @@ class Op(_Attributes):
     scaled_operands: ClassVar[tuple[int, ...]] = ()
     # The result's axis along which each of its weights and biases has one row.
     channel_axis: ClassVar[int | None] = None
+    # Its result lies between these, whatever its operand.
+    bounds: ClassVar[tuple[float, float] | None] = None
 
     is_elementwise: ClassVar[bool] = False
     is_view: ClassVar[bool] = False  # its result is its operand's elements, where they lie
@@ -83,6 +85,9 @@ class Op(_Attributes):
     is_gemm: ClassVar[bool] = False  # it is one plain matrix product or convolution
     is_strided: ClassVar[bool] = False  # it walks a tensor across its rows, or walks it twice
     is_guard: ClassVar[bool] = False
+    joins: ClassVar[bool] = False  # its result's elements come, unchanged, from several places
+    selects: ClassVar[bool] = False  # its result is its operand's largest or smallest elements
+    gives_whole_numbers: ClassVar[bool] = False
     clamps: ClassVar[bool] = False  # it cuts a range off, and leaves the rest as it is
     keeps_codes: ClassVar[bool] = False  # its result is made of its first operand's codes
     passes_sentinels: ClassVar[bool] = False  # a mask's sentinel is still one in its result
@@ -103,6 +108,21 @@ class Op(_Attributes):
     def stem(self) -> str:
         """What its nodes are named after."""
         return self.label
+
+    @property
+    def flat_outside(self) -> tuple[float, float] | None:
+        """The interval beyond which its operand changes its result by less than a 16-bit code."""
+        return None
+
+    @property
+    def compresses(self) -> bool:
+        """Whether it spreads out small values and squeezes large ones, as a logarithm does."""
+        return False
+
+    @property
+    def pole_operands(self) -> tuple[int, ...]:
+        """Operands that it divides by or takes the logarithm of, so that small values matter."""
+        return ()
 
     @property
     def must_run(self) -> bool:

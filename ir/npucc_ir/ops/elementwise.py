@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 
 from npucc_ir.ops.base import OPS, Op, Types, broadcast_shape, require, require_same_dtype
 from npucc_ir.types import DType, TensorType
@@ -32,28 +33,62 @@ class FloatUnary(Unary):
 
 # fmt: off
 class Abs(Unary, kind="abs"): ...
-class Ceil(FloatUnary, kind="ceil"): ...
-class Floor(FloatUnary, kind="floor"): ...
-class Reciprocal(FloatUnary, kind="reciprocal"): ...
 class Sqrt(FloatUnary, kind="sqrt"): ...
-class Rsqrt(FloatUnary, kind="rsqrt"): ...
 class Exp(FloatUnary, kind="exp"): ...
-class Log(FloatUnary, kind="log"): ...
 class Erf(FloatUnary, kind="erf"): ...
 class Sin(FloatUnary, kind="sin"): ...
 class Cos(FloatUnary, kind="cos"): ...
-class Sigmoid(FloatUnary, kind="sigmoid"): ...
-class Tanh(FloatUnary, kind="tanh"): ...
-class Silu(FloatUnary, kind="silu"): ...
-class Mish(FloatUnary, kind="mish"): ...
-class Hardswish(FloatUnary, kind="hardswish"): ...
-class Hardsigmoid(FloatUnary, kind="hardsigmoid"): ...
 class LogSigmoid(FloatUnary, kind="log_sigmoid"): ...
 # fmt: on
 
 
 class Neg(Unary, kind="neg"):
     scaled_operands = (0,)
+
+
+class Ceil(FloatUnary, kind="ceil"):
+    gives_whole_numbers = True
+
+
+class Floor(FloatUnary, kind="floor"):
+    gives_whole_numbers = True
+
+
+class Reciprocal(FloatUnary, kind="reciprocal"):
+    pole_operands = (0,)
+
+
+class Rsqrt(FloatUnary, kind="rsqrt"):
+    pole_operands = (0,)
+
+
+class Log(FloatUnary, kind="log"):
+    compresses = True
+    pole_operands = (0,)
+
+
+class Sigmoid(FloatUnary, kind="sigmoid"):
+    bounds, flat_outside = (0, 1), (-12, 12)
+
+
+class Hardsigmoid(FloatUnary, kind="hardsigmoid"):
+    bounds, flat_outside = (0, 1), (-3, 3)
+
+
+class Tanh(FloatUnary, kind="tanh"):
+    bounds, flat_outside = (-1, 1), (-6, 6)
+
+
+class Silu(FloatUnary, kind="silu"):
+    flat_outside = (-15, math.inf)
+
+
+class Mish(FloatUnary, kind="mish"):
+    flat_outside = (-15, math.inf)
+
+
+class Hardswish(FloatUnary, kind="hardswish"):
+    flat_outside = (-3, math.inf)
 
 
 class Relu(FloatUnary, kind="relu"):
@@ -63,6 +98,10 @@ class Relu(FloatUnary, kind="relu"):
 
 class Gelu(FloatUnary, kind="gelu"):
     approximate: str = "none"  # or "tanh", or "sigmoid" for x * sigmoid(1.702 x)
+
+    @property
+    def flat_outside(self) -> tuple[float, float]:
+        return -9 if self.approximate == "sigmoid" else -5, math.inf
 
 
 class LeakyRelu(FloatUnary, kind="leaky_relu"):
@@ -89,6 +128,14 @@ class Clip(Unary, kind="clip"):
 
 class Pow(Unary, kind="pow"):
     exponent: float
+
+    @property
+    def compresses(self) -> bool:
+        return 0 < self.exponent < 0.5
+
+    @property
+    def pole_operands(self) -> tuple[int, ...]:
+        return (0,) if self.exponent < 0 else ()
 
 
 class Cast(Elementwise, kind="cast"):
@@ -124,10 +171,13 @@ class Additive(Binary):
 class Add(Additive, kind="add"): ...
 class Sub(Additive, kind="sub"): ...
 class Mul(Binary, kind="mul"): ...
-class Div(Binary, kind="div"): ...
 class Maximum(Binary, kind="maximum"): ...
 class Minimum(Binary, kind="minimum"): ...
 # fmt: on
+
+
+class Div(Binary, kind="div"):
+    pole_operands = (1,)
 
 
 class Glu(Binary, kind="glu"):
@@ -166,7 +216,7 @@ class Not(Logic, kind="not"):
 
 class Where(Elementwise, kind="where"):
     arity = range(3, 4)
-    passes_sentinels = True
+    joins = passes_sentinels = True
 
     def infer(self, operands: Types) -> TensorType:
         require(operands[0].dtype is DType.BOOL, "the condition must be boolean")

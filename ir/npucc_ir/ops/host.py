@@ -50,6 +50,14 @@ class Opaque(Op, kind="opaque"):
         return not self.target.startswith(("aten::", "prims::"))
 
     @property
+    def compresses(self) -> bool:
+        return self.label in ("aten::log2", "aten::log10")
+
+    @property
+    def pole_operands(self) -> tuple[int, ...]:
+        return (0,) if self.compresses else ()
+
+    @property
     def must_run(self) -> bool:
         return self.checks_shape or not self.results
 

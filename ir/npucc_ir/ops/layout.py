@@ -96,7 +96,7 @@ class Slice(Move, kind="slice"):
 class Concat(Op, kind="concat"):
     axis: int
     arity = range(1, MANY)
-    passes_sentinels = True
+    joins = passes_sentinels = True
 
     def infer(self, operands: Types) -> TensorType:
         for operand in operands:
@@ -111,7 +111,7 @@ class Pad(Op, kind="pad"):
     after: tuple[int, ...]
     value: float = 0
 
-    passes_sentinels = True
+    joins = passes_sentinels = True
 
     def mixed_axes(self, x: TensorType) -> Iterable[int]:
         return [axis for axis in range(x.rank) if self.before[axis] or self.after[axis]]
@@ -174,6 +174,7 @@ class ScatterNd(Op, kind="scatter_nd"):
     """A copy of `x` with `x[i, j] = values`; the operands are x, values and the indices."""
 
     arity = range(3, MANY)
+    joins = passes_sentinels = True
 
     def infer(self, operands: Types) -> TensorType:
         x, values, *indices = operands
@@ -188,6 +189,7 @@ class MaskedScatter(Op, kind="masked_scatter"):
     """A copy of `x` whose masked elements are taken, in order, from a source."""
 
     arity = range(3, 4)
+    joins = passes_sentinels = True
 
     def infer(self, operands: Types) -> TensorType:
         x, mask, source = operands

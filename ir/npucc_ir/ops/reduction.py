@@ -33,9 +33,15 @@ class ReduceMean(Reduce, kind="reduce_mean"):
     scaled_operands = (0,)
 
 
+class ReduceMax(Reduce, kind="reduce_max"):
+    selects = True
+
+
+class ReduceMin(Reduce, kind="reduce_min"):
+    selects = True
+
+
 # fmt: off
-class ReduceMax(Reduce, kind="reduce_max"): ...
-class ReduceMin(Reduce, kind="reduce_min"): ...
 class ReduceProd(Reduce, kind="reduce_prod"): ...
 class ReduceL2(Reduce, kind="reduce_l2"): ...
 # fmt: on
@@ -59,10 +65,12 @@ class AxisNormalizing(Normalizing):
         return operands[0]
 
 
-# fmt: off
-class Softmax(AxisNormalizing, kind="softmax"): ...
-class LogSoftmax(AxisNormalizing, kind="log_softmax"): ...
-# fmt: on
+class Softmax(AxisNormalizing, kind="softmax"):
+    bounds = (0, 1)
+
+
+class LogSoftmax(AxisNormalizing, kind="log_softmax"):
+    passes_sentinels = True
 
 
 def _per_feature(operands: Types, axis: int) -> TensorType:
@@ -122,6 +130,8 @@ class Topk(Op, kind="topk"):
     axis: int
     largest: bool = True
     sorted: bool = True
+
+    selects = True
 
     def infer(self, operands: Types) -> Types:
         (x,) = operands

@@ -112,7 +112,7 @@ class Pool(ByChannel):
 
 
 class MaxPool(Pool, kind="max_pool"):
-    keeps_codes = True
+    keeps_codes = selects = True
 
 
 class AvgPool(Pool, kind="avg_pool"):

@@ -1,79 +1,216 @@
-"""Verifies a plain call: the outputs decide, and the nodes say where an error comes from."""
+"""Verifies a plain call: all samples decide, and the worst one's nodes show what goes wrong."""
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
 from npucc.api import Artifact
 from npucc.artifact.container import ArtifactFile
-from npucc.artifact.signature import name_arguments
-from npucc.debug.verify.localize import Localizer, fold_fault
-from npucc.debug.verify.outputs import (
-    OTHER_SOURCE,
-    OutputChecker,
-    check_outputs,
-    mismatch,
-    simulated,
-)
+from npucc.core.saturation import saturation_diagnostics
+from npucc.data.built_in import unseen_items
+from npucc.data.calls import nearest_samples, pieces_note
+from npucc.data.items import Arguments, Piece, Prepared
+from npucc.data.preprocessor import Preprocessor
+from npucc.data.reader import Reader
+from npucc.debug.verify.localize import Localizer, fold_finding
+from npucc.debug.verify.outputs import OTHER_GRAPH, OTHER_SOURCE, OutputChecker
 from npucc.debug.verify.reference import Reference
-from npucc.debug.verify.replay import Replay, Run
-from npucc.debug.verify.results import Fault, NodeCheck, Verification
-from npucc.frontend.sources.base import Call, Source
-from npucc.interp.calls import flat_inputs
-from npucc.quant.resources import open_resources
-from npucc_ir.diagnostics import Code, Place, diagnostic, error
+from npucc.debug.verify.replay import Remedies, Replay, Run
+from npucc.debug.verify.results import NodeCheck, OutputCheck, Verification
+from npucc.debug.verify.subject import Subject
+from npucc.debug.verify.verdict import Checked, Demands, PooledError, Verdict, scored
+from npucc.frontend.sources.base import Source
+from npucc.metrics.base import Metric, Reply, Score
+from npucc.metrics.registry import metric_of_task, named_metric
+from npucc.quant.output_error import output_shares
+from npucc.quant.resources import Resources, open_resources
+from npucc.util.progress import Progress
+from npucc_ir.diagnostics import Code, Diagnostic, Place, count, diagnostic, error
 
 _HELD_BYTES = 2 << 30  # of the model's tensors; the rest wait on disk
+_RETRIED = 16  # of the worst samples, on which a remedy is scored by the metric
 
 
-def verify(artifact: Artifact, source: Source, tolerance: float | None = None) -> Verification:
-    checker, is_cut = (
-        OutputChecker.of(artifact.report, tolerance),
-        bool(artifact._file.manifest.options.outputs),
+class _Kept(NamedTuple):
+    """What it takes to run a sample again."""
+
+    subject: Subject
+    pieces: Sequence[Piece]  # the worst first
+    answer: Any  # the source's
+    in_order: Sequence[Piece]
+
+
+def verify_forward(
+    artifact: Artifact, source: Source, data: Reader | None, demands: Demands
+) -> Verification:
+    file = artifact._file
+    subjects = [Subject(artifact, name, source) for name in file.entry_names]
+    preprocessor = Preprocessor.stored_in(file)
+    preprocessor = source.preprocessor if preprocessor.is_empty else preprocessor
+    metric = (
+        named_metric(demands.metric, preprocessor)
+        if demands.metric
+        else metric_of_task(preprocessor, file.manifest.signature, file.graph)
     )
-    # Capture comes first: the eager call may change the model's state.
-    captured, _ = source.capture(Call(source.args, source.kwargs))
-    arguments = name_arguments(captured.signature.positional, source.args, source.kwargs)
-    inputs = flat_inputs(captured.signature, captured.graph.inputs, arguments)
-    reference = Reference(captured, artifact._file)
-    entries = map(artifact._file.entry, artifact._file.entry_names)
-    file = next((each for each in entries if reference.is_graph_of(each.graph)), None)
-    if file is None:
-        message = "the model folds to another graph than the artifact's"
-        if is_cut:
-            raise error(Code.MISMATCH, message, help=OTHER_SOURCE)
-        outputs = check_outputs(artifact, source, tolerance)
-        note = diagnostic(Code.OUTPUTS_ONLY, f"{message}, so only the outputs are compared")
-        failure = mismatch(outputs, OTHER_SOURCE)
-        return Verification(passed=not failure, outputs=outputs, diagnostics=[note, *failure])
-
+    checker = OutputChecker.of(artifact.report, demands.tolerance)
+    samples = (
+        _made_up(subjects, preprocessor, source.is_made_up and checker.is_quantized)
+        if data is None
+        else _given(subjects, preprocessor, data)
+    )
     with open_resources(_HELD_BYTES, 1, "cpu", None) as resources:
+        survey = _Survey(checker, metric, resources)
+        with saturation_diagnostics() as saturated:
+            for subject, sample in Progress(True).track(samples, "verify"):
+                survey.add(subject, sample)
+        if not survey.checked:
+            raise error(Code.BAD_INPUT, "the inputs hold no sample")
+        verdict = Verdict(
+            survey.checked, survey.error, metric, demands, checker.is_quantized, data is None
+        )
+        notes = [*saturated, *pieces_note(survey.in_pieces), *(data.notes() if data else ())]
+        found, fields = _diagnosed(survey, verdict, resources)
+    return verdict.verification([*notes, *found], files=data.files if data else 0, **fields)
 
-        def without(rule: str) -> Reference:
-            other = Reference(captured, file, [rule])
-            other.run(inputs, resources)
-            return other
 
-        reference.run(inputs, resources)
-        replay = Replay(file, reference, reference.sample(inputs, resources), resources)
-        if is_cut:
-            outputs = checker.checks(simulated(artifact, source), reference.results())
-        else:
-            outputs = check_outputs(artifact, source, tolerance)
-        run, fault = replay.run({}), None
-        if not (passed := all(check.passed for check in outputs)):
-            fault = fold_fault(reference, without) or Localizer(replay, reference, checker).fault(
-                run
-            )
+def _given(
+    subjects: Sequence[Subject], preprocessor: Preprocessor, data: Reader
+) -> Iterator[tuple[Subject, Prepared]]:
+    by_variant = {subject.variant: subject for subject in subjects}
+    for item in data:
+        variant, samples = nearest_samples(item, list(by_variant), preprocessor)
+        yield from ((by_variant[variant], sample) for sample in samples)
+
+
+def _made_up(
+    subjects: Sequence[Subject], preprocessor: Preprocessor, prefers_natural: bool
+) -> Iterator[tuple[Subject, Prepared]]:
+    """Each variant on the source's example. One of noise gives way to data that is like real."""
+    for subject in subjects:
+        variant = subject.variant
+        natural = unseen_items(preprocessor.kinds(variant.template)) if prefers_natural else []
+        for item in natural or [Arguments("the example", variant.template)]:
+            name = f"{item.name} for {variant.name}" if len(subjects) > 1 else item.name
+            for sample in variant.samples(item._replace(name=name), preprocessor):
+                yield subject, sample._replace(pieces=sample.pieces[:1])
+
+
+class _Survey:
+    """Runs the samples, and keeps the worst few by each measure."""
+
+    def __init__(
+        self, checker: OutputChecker, metric: Metric[Any] | None, resources: Resources
+    ) -> None:
+        self.checker, self.metric, self._resources = checker, metric, resources
+        self.checked: list[Checked] = []
+        self.kept: dict[int, _Kept] = {}  # by the id of its entry in `checked`
+        self.in_pieces: list[str] = []
+        self._pooled: dict[str, PooledError] = defaultdict(PooledError)
+        self._shares: dict[str, float] = {}
+
+    @property
+    def error(self) -> float:
+        return math.sqrt(sum(self._shares[name] * e.square for name, e in self._pooled.items()))
+
+    def add(self, subject: Subject, sample: Prepared) -> None:
+        theirs, ours, by_piece = [], [], []
+        for piece in sample.pieces:
+            expected, actual = subject.results(piece, self._resources)
+            theirs.append(Reply(piece, expected))
+            ours.append(Reply(piece, actual))
+            by_piece.append((self._compare(subject, theirs[-1], ours[-1]), piece))
+        by_piece.sort(key=lambda pair: -Checked("", pair[0]).excess)
+        checked, answer = Checked(sample.name, by_piece[0][0]), None
+        if metric := self.metric:
+            answer = metric.decode(theirs)
+            checked = scored(sample.name, checked.outputs, metric, answer, metric.decode(ours))
+        self.checked.append(checked)
+        self.in_pieces += [sample.name] * (len(sample.pieces) > 1)
+        self.kept[id(checked)] = _Kept(subject, [p for _, p in by_piece], answer, sample.pieces)
+        rest = [each for each in self.checked if id(each) in self.kept]
+        worst = sorted(rest, key=lambda e: (-e.loss, -e.excess))[:_RETRIED]
+        worst.append(max(rest, key=lambda each: each.excess))
+        self.kept = {id(each): self.kept[id(each)] for each in worst}
+
+    def _compare(self, subject: Subject, theirs: Reply, ours: Reply) -> list[OutputCheck]:
+        sample = subject.sample(theirs.piece, self._resources)
+        expected, actual = theirs.tensors, ours.tensors
+        checks = self.checker.checks(
+            subject.unpadded(actual, sample), subject.unpadded(expected, sample)
+        )
+        shares = output_shares(subject.file.graph, subject.signature)
+        for name, value in subject.outputs.items():
+            if value in shares:
+                self._shares[name] = shares.pop(value)
+                rows = (
+                    subject.padding.rows(value, [side[name]], [sample])
+                    for side in (actual, expected)
+                )
+                self._pooled[name].add(*(each for (each,) in rows))
+        return checks
+
+
+def _diagnosed(
+    survey: _Survey, verdict: Verdict, resources: Resources
+) -> tuple[list[Diagnostic], dict[str, Any]]:
+    """Replay the worst sample node by node. Returns the failure, with the fault and the nodes."""
+    worst = verdict.ranked[0]
+    subject, (piece, *_), _, _ = survey.kept[id(worst)]
+
+    def reference_run(*disabled: str) -> Reference:
+        (folded := subject.reference(piece, disabled)).run(subject.variant.flat(piece), resources)
+        return folded
+
+    if not subject.reference(piece).is_graph_of(subject.file.graph):
+        note = diagnostic(Code.OUTPUTS_ONLY, f"{OTHER_GRAPH}, so only the outputs are compared")
+        return [note, *verdict.failures(OTHER_SOURCE)], {}
+    reference = reference_run()
+    replay = Replay(subject.file, reference, subject.sample(piece, resources), resources)
+    run, finding, checker = replay.run({}), None, survey.checker
+    if not verdict.passed:
+        if worst.excess <= 1:  # only the metric fails, so seek what halves the error
+            checker = replace(checker, tolerance=max(c.relative_error for c in worst.outputs) / 2)
+        finding = fold_finding(reference, reference_run) or Localizer(
+            replay, reference, checker
+        ).finding(run)
+    fault, help = (finding.fault, finding.help) if finding else (None, _NO_FAULT)
+    if finding and finding.remedies and verdict.loses_task:
+        help += _rescored(survey, subject, replay, finding.remedies, resources)
     places = [
         Place.of(node, [("cause", f"{fault.cause}: {fault.text}")])
-        for node in file.graph.nodes
+        for node in subject.file.graph.nodes
         if fault and node.name == fault.node
     ]
-    return Verification(
-        passed=passed,
-        outputs=outputs,
-        fault=fault,
-        nodes=_node_checks(file, reference, run),
-        diagnostics=mismatch(outputs, _help(fault), places),
+    nodes = _node_checks(subject.file, reference, run)
+    return verdict.failures(help, places), {"fault": fault, "nodes": nodes}
+
+
+_NO_FAULT = (
+    "the artifact matches the captured graph in 32 bits, and eager PyTorch doesn't: the model may"
+    " be random, or sensitive to its own narrow float type"
+)
+
+
+def _rescored(
+    survey: _Survey, subject: Subject, replay: Replay, remedies: Remedies, resources: Resources
+) -> str:
+    """Say what remedies do to the metric on the worst samples."""
+    metric, before, after = survey.metric, [], []
+    for checked in survey.checked:
+        kept = survey.kept.get(id(checked))
+        if metric and kept and kept.subject is subject:
+            results = (replay.result(remedies, subject.sample(p, resources)) for p in kept.in_order)
+            before.append(checked.score)
+            after.append(
+                metric.score(kept.answer, metric.decode([*map(Reply, kept.in_order, results)]))
+            )
+    return (
+        f"; on the worst {count(len(before), 'sample')} the agreement goes from"
+        f" {Score.total(before).agreement:.3f} to {Score.total(after).agreement:.3f}"
     )
 
 
@@ -92,23 +229,3 @@ def _node_checks(file: ArtifactFile, reference: Reference, run: Run) -> list[Nod
                 )
             )
     return checks
-
-
-def _help(fault: Fault | None) -> str:
-    if fault is None:
-        return (
-            "the artifact matches the captured graph in 32 bits, and eager PyTorch doesn't: the"
-            " model may be random, or sensitive to its own narrow float type"
-        )
-    flags = " ".join(fault.flags)
-    if fault.is_mended:
-        return f"compile with {flags}; simulated so, the error is {fault.error_with_flags:.3g}"
-    tried = "no few nodes are to blame"
-    if flags:
-        tried = f"{flags} lowers the simulated error only to {fault.error_with_flags:.3g}"
-    return {
-        "folding": "this is a fault in npucc; `npucc reduce --mismatch --quant none` isolates it",
-        "weights": OTHER_SOURCE,
-        "calibration": "compile with --calibration data that is like these inputs",
-        "quantization": f"{tried}; use a wider --quant, or more --calibration data like these",
-    }[fault.cause]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from shlex import quote
+from typing import NamedTuple
 
-from npucc.debug.verify.outputs import OutputChecker, float_tolerance
+from npucc.debug.verify.outputs import OTHER_SOURCE, OutputChecker, float_tolerance
 from npucc.debug.verify.reference import Reference
-from npucc.debug.verify.replay import Remedy, Replay, Run
+from npucc.debug.verify.replay import Remedies, Remedy, Replay, Run
 from npucc.debug.verify.results import Fault, OutputCheck
 from npucc.interp.torch_types import TORCH_DTYPES
 from npucc_ir.graph import Node, ancestors
@@ -16,6 +17,12 @@ _MOST_REMEDIES = 8
 _SUSPECT = 0.5  # of the most error that any node adds
 _HELPED = 0.7  # of the outputs' error: remedies that leave more are not worth proposing
 _SATURATED = 0.7  # of a node's added error
+
+
+class Finding(NamedTuple):
+    fault: Fault
+    help: str
+    remedies: Remedies | None = None  # that the help proposes
 
 
 def _misfolded(reference: Reference) -> Node | None:
@@ -28,7 +35,7 @@ def _misfolded(reference: Reference) -> Node | None:
     return next(n for n in reference.graph.nodes if any(v.name in wrong for v in n.results))
 
 
-def fold_fault(reference: Reference, without: Callable[[str], Reference]) -> Fault | None:
+def fold_finding(reference: Reference, without: Callable[[str], Reference]) -> Finding | None:
     """Blame a fold, if one is wrong. `without` folds and runs the graph with a rule turned off."""
     if (node := _misfolded(reference)) is None:
         return None
@@ -38,7 +45,7 @@ def fold_fault(reference: Reference, without: Callable[[str], Reference]) -> Fau
     rules = dict.fromkeys(rule for each in near for rule in each.origin.folds(with_dropped=True))
     trials = ((rule, without(rule)) for rule in (*rules, "constant-folding"))
     rule, mended = next(((r, each) for r, each in trials if not _misfolded(each)), ("", None))
-    return Fault(
+    fault = Fault(
         node=node.name,
         module=node.origin.site.module,
         cause="folding",
@@ -49,6 +56,13 @@ def fold_fault(reference: Reference, without: Callable[[str], Reference]) -> Fau
         else None,
         is_mended=mended is not None,
     )
+    help = "this is a fault in npucc; `npucc reduce --mismatch --quant none` isolates it"
+    return Finding(fault, _mended_help(fault) if mended else help)
+
+
+def _mended_help(fault: Fault) -> str:
+    flags = " ".join(fault.flags)
+    return f"compile with {flags}; simulated so, the error is {fault.error_with_flags:.3g}"
 
 
 class Localizer:
@@ -58,7 +72,7 @@ class Localizer:
         self._replay, self._reference, self._checker = replay, reference, checker
         self._slots = reference.slots()
 
-    def fault(self, run: Run) -> Fault | None:
+    def finding(self, run: Run) -> Finding | None:
         if (node := self._suspect(run)) is None:
             return None
         replay, added = self._replay, run.added[node]
@@ -74,18 +88,23 @@ class Localizer:
         if (
             node not in replay.in_integers and not self._checker.is_quantized
         ) or replay.has_other_weights(node):
-            return fault
+            return Finding(fault, OTHER_SOURCE)
         clipped, value = replay.saturation(node)
-        if value and clipped >= _SATURATED * added and not replay.widening(node):
+        refitted = replay.run({}, refits=True)
+        by_data = (
+            "with ranges that hold this sample too, as --calibration data like it would give, the"
+            f" simulated error is {self._worst(refitted):.3g}"
+        )
+        helps = self._passes(refitted) or self._worst(refitted) < _HELPED * self._worst(run)
+        if value and clipped >= _SATURATED * added and (helps or not replay.widening(node)):
             text = f"these inputs take {value.name} beyond the range that it was calibrated for"
-            return fault.model_copy(update={"cause": "calibration", "text": text})
-
+            return Finding(fault.model_copy(update={"cause": "calibration", "text": text}), by_data)
         remedies, mended = self._remedies(run)
         if not self._passes(mended) and self._worst(mended) > _HELPED * self._worst(run):
             remedies = {}  # the error is spread over many nodes
         node = min(remedies, key=replay.graph.nodes.index, default=node)
         worst = max((run.agreements[v] for v in node.results), key=lambda a: a.weighted_error)
-        return Fault(
+        fault = Fault(
             node=node.name,
             module=node.origin.site.module,
             cause="quantization",
@@ -95,6 +114,18 @@ class Localizer:
             error_with_flags=self._worst(mended) if remedies else None,
             is_mended=self._passes(mended),
         )
+        if fault.is_mended:
+            return Finding(fault, _mended_help(fault), remedies)
+        tried = ["no few nodes are to blame"]
+        if remedies:
+            tried = [
+                f"{' '.join(fault.flags)} lowers the simulated error only to"
+                f" {self._worst(mended):.3g}"
+            ]
+        tried += [by_data] * helps
+        if wider := {n: how for n in replay.in_integers if (how := replay.widening(n))}:
+            tried.append(f"with --quant w8a16 it is {self._worst(replay.run(wider)):.3g}")
+        return Finding(fault, "; ".join(tried), wider or remedies)
 
     def _remedies(self, run: Run) -> tuple[dict[Node, Remedy], Run]:
         """Try more bits on suspects, and then float. Remedies that prove needless are dropped."""
@@ -115,7 +146,7 @@ class Localizer:
                 remedies, run = rest, trial
         return remedies, run
 
-    def _suspect(self, run: Run, remedies: Mapping[Node, Remedy] | None = None) -> Node | None:
+    def _suspect(self, run: Run, remedies: Remedies | None = None) -> Node | None:
         """The first node that adds much error to a failed output. The host only hands errors on."""
         graph, replay = self._replay.graph, self._replay
         failed = [graph.outputs[self._slots[c.name]] for c in self._checks(run) if not c.passed]
@@ -130,7 +161,13 @@ class Localizer:
     def _checks(self, run: Run) -> list[OutputCheck]:
         expected = self._reference.results()
         actual = {name: run.outputs.get(slot, expected[name]) for name, slot in self._slots.items()}
-        return self._checker.checks(actual, expected)
+        outputs, unpadded = self._replay.graph.outputs, self._replay.unpadded
+        return self._checker.checks(
+            *(
+                {n: unpadded(outputs[self._slots[n]], t) for n, t in side.items()}
+                for side in (actual, expected)
+            )
+        )
 
     def _worst(self, run: Run) -> float:
         return max(check.error for check in self._checks(run))

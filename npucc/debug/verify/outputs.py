@@ -8,14 +8,14 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from npucc.api import Artifact
 from npucc.core.report import Report
-from npucc.debug.verify.metrics import agreement
+from npucc.debug.verify.agreement import agreement
 from npucc.debug.verify.results import Agreement, OutputCheck
 from npucc.frontend.sources.base import Source
 from npucc.interp.pytree import named_tensors
@@ -30,6 +30,7 @@ _QUANTIZED_TOLERANCE = 0.1
 # Against its own small channels and without its mean, a sound tensor's error is this much larger.
 _WEIGHTED_ALLOWANCE = 2.5
 
+OTHER_GRAPH = "the model folds to another graph than the artifact's"
 OTHER_SOURCE = "was the artifact compiled from this source?"
 
 
@@ -100,26 +101,24 @@ def eagerly(call: Callable[[], T]) -> T:
         raise error(Code.FORWARD_RAISED, f"the model raised {describe(failure)}") from failure
 
 
-def simulated(artifact: Artifact, source: Source) -> dict[str, Tensor]:
-    args, kwargs = copy.deepcopy((source.args, source.kwargs))  # it may write to them
-    return named_tensors(artifact(*args, **kwargs))
+def check_outputs(artifact: Artifact, source: Source) -> list[OutputCheck]:
+    """Compare the two on the source's example."""
 
+    def run(model: Callable[[Sequence[Any], Mapping[str, Any]], Any]) -> dict[str, Tensor]:
+        return named_tensors(model(*copy.deepcopy((source.args, source.kwargs))))  # it may write
 
-def check_outputs(
-    artifact: Artifact, source: Source, tolerance: float | None = None
-) -> list[OutputCheck]:
-    actual = simulated(artifact, source)
-    args, kwargs = copy.deepcopy((source.args, source.kwargs))
-    expected = named_tensors(eagerly(lambda: source.run(args, kwargs)))
-    return OutputChecker.of(artifact.report, tolerance).checks(actual, expected)
+    actual = run(lambda args, kwargs: artifact(*args, **kwargs))
+    return OutputChecker.of(artifact.report, None).checks(actual, eagerly(lambda: run(source.run)))
 
 
 def mismatch(
-    checks: Sequence[OutputCheck], help: str = "", places: Sequence[Place] = ()
+    checks: Sequence[OutputCheck], help: str = "", places: Sequence[Place] = (), where: str = ""
 ) -> list[Diagnostic]:
     if not (failed := [check for check in checks if not check.passed]):
         return []
     worst = max(failed, key=lambda check: (check.error, check.relative_error))
     subject = "the output" if worst.name == "output" else f"output {worst.name}"
-    message = f"{subject} is off by {worst.error:.3g}, past the tolerance of {worst.tolerance:g}"
+    message = (
+        f"{where}{subject} is off by {worst.error:.3g}, past the tolerance of {worst.tolerance:g}"
+    )
     return [diagnostic(Code.MISMATCH, message, help=help, places=places)]

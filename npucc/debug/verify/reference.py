@@ -12,7 +12,7 @@ from torch import Tensor
 
 from npucc.artifact.container import ArtifactFile
 from npucc.artifact.signature import Program
-from npucc.debug.verify.metrics import agreement
+from npucc.debug.verify.agreement import agreement
 from npucc.driver.truncate import truncate
 from npucc.fold.passes import fold
 from npucc.fold.rewriter import FoldContext
@@ -62,7 +62,8 @@ class Reference:
         return outline(self.graph) == outline(other)
 
     def run(self, inputs: Sequence[Tensor], resources: Resources) -> None:
-        sample = self.sample(inputs, resources)
+        tensors = [*inputs, *map(evaluate, self.program.initial_state)]
+        sample = Sample("the inputs", [resources.hold(tensor) for tensor in tensors])
         wanted = {original for each in self._originals.values() for original in each}
         source = {
             v: held for v, held in _run(self.captured.graph, sample, resources) if v in wanted
@@ -73,10 +74,6 @@ class Reference:
             self.values[value.name] = theirs[errors.index(max(errors))] if theirs else held
             if theirs:
                 self.fold_errors[value.name] = max(errors)
-
-    def sample(self, inputs: Sequence[Tensor], resources: Resources) -> Sample:
-        tensors = [*inputs, *map(evaluate, self.program.initial_state)]
-        return Sample("the inputs", [resources.hold(tensor) for tensor in tensors])
 
     def slots(self) -> dict[str, int]:
         """The graph's output for each tensor of the result, by its path."""

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch import Tensor
 from npucc.artifact.container import ArtifactFile
 from npucc.artifact.manifest import Encoding
 from npucc.color.precision import encoding_leaders
-from npucc.debug.verify.metrics import agreement
+from npucc.debug.verify.agreement import agreement
 from npucc.debug.verify.reference import Reference
 from npucc.debug.verify.results import Agreement
 from npucc.interp.bindings import bind_host, bind_simulated, without_guards
@@ -22,15 +22,22 @@ from npucc.interp.integer_kernels import LoadedWeight
 from npucc.interp.integer_weight import IntegerWeight
 from npucc.interp.interpreter import Kernel
 from npucc.interp.kernels import run_kernel
-from npucc.interp.quantized import code_range, quantize
+from npucc.interp.pytree import rebuild
+from npucc.interp.quantized import code_range, ends_of, quantize
+from npucc.interp.sentinel_places import without_sentinels
 from npucc.interp.stored import StoredConstants, StoredTensors
 from npucc.interp.torch_types import TORCH_DTYPES
+from npucc.quant.flat_regions import as_read
 from npucc.quant.float_binding import bind_float
+from npucc.quant.observer import range_of
+from npucc.quant.padding import Padding
 from npucc.quant.resources import Resources
 from npucc.quant.sweep import Sample, sweep
 from npucc_ir.graph import Node, Value
 
 Remedy = Literal["a16", "w8", "w8a16", "ignore"]
+
+Remedies = Mapping[Node, Remedy]
 
 _HEADROOM = 2  # of a range at 16 bits over that at 8
 # Rounding and smoothing keep nearly every sign, and unrelated weights share half of them.
@@ -57,27 +64,46 @@ class Replay:
         self.graph, self._reference = file.graph, reference
         self._sample, self._resources = sample, resources
         self._twins = dict(zip(self.graph.nodes, reference.graph.nodes, strict=True))
-        self._leaders = encoding_leaders(self.graph.nodes)
+        self._padding = Padding(self.graph, bool(file.preprocessing.task))
         self.in_integers = {n for n in self.graph.nodes if n.name in file.manifest.integer_nodes}
+        self._leaders = encoding_leaders(n for n in self.graph.nodes if n in self.in_integers)
 
-    def run(self, remedies: Mapping[Node, Remedy]) -> Run:
+    def _sweep(
+        self, remedies: Remedies, sample: Sample, refits: bool = False
+    ) -> Iterator[tuple[Value, Tensor]]:
         encodings = dict(self._encodings)
         widened = {
             v for node, how in remedies.items() if "a16" in how for v in self.leaders_of(node)
         }
         for value, leader in self._leaders.items():
+            if refits and value in encodings:
+                encodings[value] = self._refitted(encodings[value], leader)
             if leader in widened and value in encodings:
                 encodings[value] = self._wide(encodings[value], leader)
-        found = Run({}, dict.fromkeys(self.graph.nodes, 0.0), {})
         bind = without_guards(partial(self._bind, remedies, encodings))
-        for _, new, live in sweep(self.graph, [self._sample], bind, self._resources):
-            for value in new:
-                tensor = self._unsmoothed(value, live[value][0].get())
-                found.outputs.update(dict.fromkeys(value.output_slots, tensor))
-                expected = self._reference.values[value.name].get()
-                found.agreements[value] = agreement(
-                    *(self._kept(value, t) for t in (tensor, expected))
-                )
+        for _, new, live in sweep(self.graph, [sample], bind, self._resources):
+            yield from ((value, self._unsmoothed(value, live[value][0].get())) for value in new)
+
+    def result(self, remedies: Remedies, sample: Sample) -> Any:
+        """What the artifact would return for any sample."""
+        found = {v: tensor for v, tensor in self._sweep(remedies, sample) if v.output_slots}
+        outputs = [
+            self._constants.plain(v) if v.is_constant else found[v] for v in self.graph.outputs
+        ]
+        return rebuild(self._manifest.signature.result, outputs)
+
+    def unpadded(self, value: Value, tensor: Tensor) -> Tensor:
+        return self._padding.zero(value, tensor, self._sample)
+
+    def run(self, remedies: Remedies, refits: bool = False) -> Run:
+        """Run its own sample. If it `refits`, each range is widened to hold that sample."""
+        found = Run({}, dict.fromkeys(self.graph.nodes, 0.0), {})
+        for value, tensor in self._sweep(remedies, self._sample, refits):
+            found.outputs.update(dict.fromkeys(value.output_slots, tensor))
+            expected = self._reference.values[value.name].get()
+            found.agreements[value] = agreement(
+                *(self._kept(value, self.unpadded(value, t)) for t in (tensor, expected))
+            )
         for node in self.graph.nodes:
             before, after = (
                 max((found.agreements[value].weighted_error for value in values), default=0)
@@ -120,14 +146,30 @@ class Replay:
         for value in (*node.variables, *node.results):
             encoding = self._encodings.get(value)
             if encoding and not encoding.per_token and encoding.below is encoding.above is None:
-                exact = self._kept(value, self._reference.values[value.name].get())
-                exact = exact / self._divisors(value)
-                ends = (
-                    (c - encoding.zero_point) * encoding.scale for c in code_range(encoding.bits)
-                )
-                errors[value] = agreement(exact.clamp(*ends), exact).weighted_error
+                exact = self._kept(value, self._exact(value))
+                errors[value] = agreement(exact.clamp(*ends_of(encoding)), exact).weighted_error
         worst = max(errors, key=errors.__getitem__)
         return errors[worst], worst
+
+    def _exact(self, value: Value) -> Tensor:
+        """The model's tensor, as the artifact would hold it if nothing were rounded."""
+        return self.unpadded(value, self._reference.values[value.name].get()) / self._divisors(
+            value
+        )
+
+    def _refitted(self, encoding: Encoding, leader: Value) -> Encoding:
+        """Estimate the encoding that calibration would give a value, had it seen this sample."""
+        if encoding.per_token or not leader.type.elements:
+            return encoding
+        exact, (low, high) = (
+            without_sentinels(as_read(leader, self._exact(leader))),
+            ends_of(encoding),
+        )
+        if torch.equal(exact, exact.clamp(low, high)):
+            return encoding
+        reach = range_of(torch.cat([each.flatten() for each in (exact, low, high)]))
+        sentinel = encoding.below if (encoding.below or 0) < 0 else None
+        return reach._replace(below=sentinel, above=encoding.above).encoding(encoding.bits)
 
     def _weights(self, node: Node) -> list[tuple[int, IntegerWeight]]:
         indices = (index for index in node.op.weight_axes if node.operands[index].is_constant)
@@ -135,10 +177,10 @@ class Replay:
         return [(index, each.weight) for index, each in held if isinstance(each, LoadedWeight)]
 
     def _kept(self, value: Value, tensor: Tensor) -> Tensor:
-        """The part of a tensor that is kept: before a ReLU or a clip, only what survives."""
+        """The part of a tensor that is kept: before a ReLU, clip or sigmoid, what survives."""
         user = self._leaders.get(value, value).producer
         is_cut = user is not None and value in user.operands and value in self._encodings
-        return run_kernel(user.op, [tensor])[0] if user and is_cut else tensor
+        return run_kernel(user.op, [tensor])[0] if user and is_cut else as_read(value, tensor)
 
     def _divisors(self, value: Value) -> Tensor | int:
         if value.name not in self._manifest.smoothed:
@@ -154,10 +196,11 @@ class Replay:
         if encoding.bits == 16:
             return encoding
         if encoding.per_token:
-            peak = float(
-                (self._reference.values[leader.name].get() / self._divisors(leader)).abs().max()
-            )
+            peak = float(self._exact(leader).abs().max())
             return Encoding(bits=16, scale=_HEADROOM * (peak or 1) / code_range(16)[1])
+        if (encoding.below or 0) > 0:  # a divisor, whose lowest code is one step
+            scale = encoding.scale * _HEADROOM / 256
+            return Encoding(bits=16, scale=scale, zero_point=code_range(16)[0], below=scale)
         finer = 256 // _HEADROOM
         update = {
             "bits": 16,
@@ -166,9 +209,7 @@ class Replay:
         }
         return encoding.model_copy(update=update)
 
-    def _bind(
-        self, remedies: Mapping[Node, Remedy], encodings: Mapping[Value, Encoding], node: Node
-    ) -> Kernel:
+    def _bind(self, remedies: Remedies, encodings: Mapping[Value, Encoding], node: Node) -> Kernel:
         if node not in self.in_integers:
             kernel, dtypes = bind_host(node, self._constants), [v.dtype for v in node.variables]
             return lambda xs: kernel(

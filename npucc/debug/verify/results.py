@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from npucc.core.report import MetricReport
 from npucc_ir.diagnostics import Diagnostic
 
 
@@ -57,9 +58,27 @@ class Fault(BaseModel):
     is_mended: bool
 
 
+class SampleCheck(BaseModel):
+    name: str
+    error: float  # of its worst output, as that output's check has it
+    agreement: float | None  # by the metric
+    difference: str  # how its answer changed, in the task's terms
+
+
+class MetricCheck(MetricReport):
+    answers: float  # such as tokens, words or detections
+    limit: float
+    decides: bool  # with too few answers it doesn't, and every output must be within tolerance
+
+
 class Verification(BaseModel):
     passed: bool
-    outputs: list[OutputCheck]
+    outputs: list[OutputCheck]  # of the worst sample, as the fault and the nodes are
     fault: Fault | None = None
     nodes: list[NodeCheck] = []
     diagnostics: list[Diagnostic]
+    metric: MetricCheck | None = None  # None if the model's task is not known
+    samples: int = 1
+    files: int = 0  # that they came from
+    error: float = 0  # over all samples, by the measure that `compile` reports
+    worst: list[SampleCheck] = []  # the worst first

@@ -86,7 +86,7 @@ def _logits(model: Any, /, input_ids: Tensor, position_ids: Tensor, **images: Te
             use_cache=False,
             return_dict=True,
         ).logits
-    return logits
+    return logits.float()  # or the NPU's 16-bit codes would be rounded to bfloat16's 8
 
 
 def _add_features(features: Tensor, layer: Any, arguments: Any, result: Any) -> Any:

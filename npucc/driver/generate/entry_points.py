@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Any
 
-from npucc.artifact.container import GENERATION
+from npucc.artifact.container import GENERATION, file_parts
 from npucc.artifact.generation import DECODE, PREFILL, WINDOW, Generation
 from npucc.core.report import GenerationReport, Report
+from npucc.data.preprocessor import Preprocessor
 from npucc.driver.generate.calibration import CalibrationPrompts
 from npucc.driver.generate.decoder_graphs import (
     add_cache,
@@ -21,10 +22,12 @@ from npucc.driver.generate.decoder_graphs import (
 from npucc.driver.generate.vision_towers import VisionTowers
 from npucc.driver.job import Job
 from npucc.driver.task import EntryPoint, Task, Tracer
-from npucc.hf.chat import Chat, files_of
+from npucc.hf.chat import Chat
 from npucc.hf.decoder_inputs import stock_class
+from npucc.hf.processors import files_of
+from npucc.metrics.choices import Tokens
 from npucc.options.entry_points import DEFAULT_CONTEXT
-from npucc.quant.sweep import Sample
+from npucc.quant.samples import Samples
 from npucc_ir.diagnostics import Code, error
 from npucc_ir.graph import Graph
 
@@ -36,6 +39,11 @@ _IN_FLOAT = "because it is computed from position or token ids alone, which roun
 class GenerateTask(Task):
     def __init__(self, job: Job, trace: Tracer) -> None:
         options, model = job.options, job.source.model
+        if job.config.preprocess:
+            message = (
+                "--preprocess is for a plain call; a model that generates uses its own processor"
+            )
+            raise error(Code.BAD_OPTION, message, help="leave it out, or give --task forward")
         self._job, self._context = job, options.max_context or _default_context(model)
         self._chunk, self._window = (
             min(options.prefill_chunk, self._context),
@@ -59,7 +67,7 @@ class GenerateTask(Task):
             followers.append(self._step(WINDOW, self._window))
         # The decoder is calibrated once, on long runs of tokens and so without a cache.
         runs = self._step("", self._run_length)
-        runs.is_stored, runs.taken_bytes = False, None
+        runs.is_stored, runs.taken_bytes, runs.metric = False, None, Tokens(Preprocessor())
         runs.samples = lambda: self._prompts.runs(runs.program)
         for entry in (*followers, runs):
             entry.placed_like = decode
@@ -85,7 +93,7 @@ class GenerateTask(Task):
         in_float = dict.fromkeys(from_ids_alone(graph), _IN_FLOAT)
         return EntryPoint(name, as_program(graph), in_float=in_float, template_nodes=nodes)
 
-    def _tower_samples(self, name: str) -> Sequence[Sample]:
+    def _tower_samples(self, name: str) -> Samples:
         return self._prompts.tower_samples(name)
 
     @cached_property
@@ -126,8 +134,7 @@ class GenerateTask(Task):
             towers=self._towers.variants,
             files=list(files),
         )
-        named = {f"files/{name}": data for name, data in files.items()}
-        return {GENERATION: generation.model_dump_json().encode(), **named}
+        return {GENERATION: generation.model_dump_json().encode(), **file_parts(files)}
 
 
 def _default_context(model: Any) -> int:

@@ -35,6 +35,7 @@ from npucc.hf.image_batching import (
     split_images,
 )
 from npucc.hf.loading import dummy_inputs_for
+from npucc.hf.processors import config_fields
 from npucc.interp.pytree import rebuild
 from npucc.interp.torch_types import TORCH_DTYPES
 from npucc_ir.diagnostics import Code, error
@@ -49,9 +50,7 @@ class VisionTowers:
 
     def __init__(self, job: Job, trace: Tracer) -> None:
         sizes, self.model, self._trace = job.options.image_size, job.source.model, trace
-        self.config_json = json.dumps(
-            _without_paths(json.loads(self.model.config.to_json_string(use_diff=False)))
-        )
+        self.config_json = json.dumps(config_fields(self.model.config))
         self.variants: list[TowerVariant] = []
         self.entry_points: dict[str, EntryPoint] = {}
         self.made_up: dict[str, ImageInputs] = {}  # an image for each layout
@@ -159,9 +158,3 @@ class VisionTowers:
 
 def _features(model: Any, others: Mapping[str, Any], /, **call: Tensor) -> Any:
     return needed_features(tower_owner(model).get_image_features(**call, **others))
-
-
-def _without_paths(fields: Any) -> Any:
-    if not isinstance(fields, dict):
-        return fields
-    return {name: _without_paths(each) for name, each in fields.items() if name != "_name_or_path"}

@@ -5,19 +5,18 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from npucc.artifact.signature import Program, name_arguments
+from npucc.data.preprocessor import Preprocessor
 from npucc.hf.errors import not_generative
 from npucc.options.config import WeightLoading
 from npucc.options.entry_points import TaskName
 from npucc_ir.diagnostics import Code, Diagnostic, error
 from npucc_ir.types import Shape
-
-if TYPE_CHECKING:
-    from npucc.hf.preprocess import Preprocessor
 
 Captured = tuple[Program, Sequence[Diagnostic]]  # a graph, and what capturing it warned of
 
@@ -50,6 +49,7 @@ class Source(ABC):
     args: Sequence[Any] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     is_from_files: bool = False  # and not from the caller's memory
+    is_made_up: bool = False  # its example is npucc's own
     generates: bool = False  # it is to be compiled for that task, and needs no inputs
     float_modules: Collection[str] = ()  # those that a quantized checkpoint lists as ignored
     host_kernels: Collection[str] = ()  # custom operators that had one where a graph was saved
@@ -71,7 +71,7 @@ class Source(ABC):
         """Take the example from the arrays of a tensor file."""
 
     def use_example(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self.args, self.kwargs = tuple(args), dict(kwargs)
+        self.args, self.kwargs, self.is_made_up = tuple(args), dict(kwargs), False
 
     @property
     def example(self) -> dict[str, Any]:
@@ -83,10 +83,10 @@ class Source(ABC):
         """Whether it has weights and inputs, as a graph that was saved without them hasn't."""
         return True
 
-    @property
-    def preprocessor(self) -> Preprocessor | None:
-        """What turns pictures and text into its inputs, if it comes with that."""
-        return None
+    @cached_property
+    def preprocessor(self) -> Preprocessor:
+        """What it comes with to turn pictures, sound and text into its inputs."""
+        return Preprocessor()
 
     def complete_shapes(self, shapes: Mapping[str, Shape]) -> Mapping[str, Shape]:
         """Add the inputs that share a dynamic dimension with those in `shapes`."""

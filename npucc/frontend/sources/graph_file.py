@@ -30,6 +30,7 @@ class GraphFileSource(ModuleSource):
         source.bound_to = "--shapes" if request.shapes else source.bound_to
         if not (source.kwargs or request.has_inputs):
             source.kwargs = _dummy_inputs(model, request.shapes[0] if request.shapes else {})
+            source.is_made_up = True
         return source
 
     def positional_names(self, count: int) -> list[str]:

@@ -2,29 +2,69 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 
+from torch import Tensor
+
+from npucc.artifact.signature import Program
+from npucc.data.preprocessor import Preprocessor
 from npucc.frontend.capture import result_shapes
 from npucc.frontend.sources.base import Call, Captured, Request, Source
 from npucc.frontend.sources.module import ModuleSource
 from npucc.hf.checkpoint import stored_paths
 from npucc.hf.loading import can_generate, dummy_inputs_for, load
-from npucc.hf.preprocess import Preprocessor
+from npucc.hf.processors import Processors, config_fields
+from npucc.hf.tasks import task_of
+from npucc_ir.diagnostics import Code, count, error
+from npucc_ir.graph import with_ingredients
 from npucc_ir.origin import Origin
+from npucc_ir.tensors import Weight
+from npucc_ir.types import Shape
 
 
+@dataclass
 class HuggingFaceSource(ModuleSource):
+    missing: Collection[str] = ()  # the weights that its checkpoint lacks
+
     def capture(self, call: Call) -> Captured:
         program, warnings = super().capture(call)
+        self._require_weights(program)
         spelled = stored_paths(self.model)
         for node in program.graph.nodes:
             if (site := node.origin.site).module in spelled:
                 node.origin = Origin(replace(site, stored_module=spelled[site.module]))
         return program, warnings
 
-    @property
+    def _require_weights(self, program: Program) -> None:
+        """A checkpoint may lack weights that only training reads."""
+        constants = with_ingredients(program.graph.constants()) if self.missing else ()
+        read = {value.data.name for value in constants if isinstance(value.data, Weight)}
+        if lacking := [name for name in self.missing if name in read]:
+            message = (
+                f"can't load the model {self.model.name_or_path}: the checkpoint lacks"
+                f" {count(len(lacking), 'weight')} that the model reads, such as {lacking[0]}"
+            )
+            raise error(Code.BAD_SOURCE, message, help="--dry-run needs only its config.json")
+
+    @cached_property
     def preprocessor(self) -> Preprocessor:
-        return Preprocessor(self.model)
+        model = self.model
+        # The type is filled in as a model is loaded, and would make equal models' files differ.
+        is_config = hasattr(model.config, "to_json_string")
+        config = config_fields(model.config, "dtype", "torch_dtype") if is_config else {}
+        task = task_of([each.__name__ for each in type(model).__mro__], config)
+        return Preprocessor(None, Processors(model.name_or_path, config), task)
+
+    def complete_shapes(self, shapes: Mapping[str, Shape]) -> Mapping[str, Shape]:
+        """Give the tokens' companions, such as their mask, the tokens' new shape."""
+        own = {n: t.shape for n, t in self.example.items() if isinstance(t, Tensor)}
+        named = {name or next(iter(own), ""): shape for name, shape in shapes.items()}
+        leader = next((n for n in ("input_ids", "input_values") if n in named and n in own), "")
+        companions = ("attention_mask", "token_type_ids", "position_ids") if leader else ()
+        followed = {n: named[leader] for n in companions if own.get(n) == own[leader]}
+        return named | followed | named
 
     def require_generative(self) -> None:
         if not can_generate(self.model):
@@ -33,12 +73,13 @@ class HuggingFaceSource(ModuleSource):
 
 def open_pretrained(name: str, request: Request) -> Source:
     """Open an id or a folder. Unless a task or inputs are given, a language model generates."""
-    model, loaders, float_modules = load(name, request.weights, request.trust)
+    model, loaders, float_modules, missing = load(name, request.weights, request.trust)
     source = HuggingFaceSource(
-        model, is_from_files=True, float_modules=float_modules, loaders=loaders
+        model, is_from_files=True, float_modules=float_modules, loaders=loaders, missing=missing
     )
     if not request.has_inputs:
         source.generates = request.task != "forward" and can_generate(model)
         if not source.generates:
             source.kwargs = dummy_inputs_for(model, name).inputs(result_shapes)
+            source.is_made_up = True
     return source

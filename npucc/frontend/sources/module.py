@@ -40,8 +40,15 @@ class ModuleSource(Source):
         return self.model.eval()(*args, **kwargs)
 
     def use_arrays(self, arrays: Mapping[str, Tensor]) -> None:
-        dtype = next((each for each in self._dtypes() if each.is_floating_point), torch.float32)
-        kwargs = {name: in_model_precision(each, dtype) for name, each in arrays.items()}
+        floats = [each for each in self._dtypes() if each.is_floating_point] or [torch.float32]
+
+        def converted(array: Tensor) -> Tensor:
+            # An input of a 16-bit model may really be float32, unless NumPy lacks the model's type.
+            is_for_half = array.dtype is torch.float32 and floats[0] is torch.half
+            is_meant = array.dtype in floats or is_for_half
+            return array if is_meant else in_model_precision(array, floats[0])
+
+        kwargs = {name: converted(each) for name, each in arrays.items()}
         args: list[Tensor] = []
         while f"arr_{len(args)}" in kwargs:
             args.append(kwargs.pop(f"arr_{len(args)}"))

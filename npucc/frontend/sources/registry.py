@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from npucc.artifact.vendor_formats import VENDOR_FORMATS, refuse_vendor_file
-from npucc.util.plugins import require_onnx
+from npucc.util.plugins import require_extra
 from npucc_ir.diagnostics import Code, error
 
 if TYPE_CHECKING:
@@ -58,6 +58,6 @@ def opener_of(name: str) -> Callable[[str, Request], Source]:
         message = f"can't read {name}: No such file or folder"
         raise error(Code.UNREADABLE_FILE, message, help=f"give one of: {FORMS}")
     if kind.needs_onnx:
-        require_onnx(f"reading {path}")
+        require_extra("onnx", f"reading {path}")
     opener: Callable[[str, Request], Source] = pkgutil.resolve_name(kind.opener)
     return opener

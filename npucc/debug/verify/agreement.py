@@ -9,7 +9,8 @@ from torch import Tensor
 
 from npucc.core.sentinels import SENTINEL
 from npucc.debug.verify.results import Agreement
-from npucc.quant.output_error import relative_error
+from npucc.interp.sentinel_places import sentinel_places
+from npucc.quant.output_error import differences, relative_error
 
 _MIN_CHANNEL_ELEMENTS = 8  # a channel with fewer may be small by chance
 _EXACT = Agreement(
@@ -25,12 +26,12 @@ _EXACT = Agreement(
 
 def agreement(actual: Tensor, expected: Tensor) -> Agreement:
     a, e = ((torch.view_as_real(t) if t.is_complex() else t).double() for t in (actual, expected))
-    same = (a == e) | (a.isnan() & e.isnan()) | ((a.abs() >= SENTINEL) & (a * e >= SENTINEL**2))
+    same = differences(a, e) == 0 if expected.is_floating_point() else a == e
     if same.all():
         return _EXACT
     # Infinities and mask sentinels that agree would swamp or poison every sum.
-    unusual = same & ~(e.abs() < SENTINEL)
-    a, e = a.masked_fill(unusual, 0), e.masked_fill(unusual, 0)
+    if expected.is_floating_point() and (places := sentinel_places(e)) is not None:
+        a, e = a.masked_fill(same & places, 0), e.masked_fill(same & places, 0)
     is_real = expected.is_floating_point() or expected.is_complex()
     relative = float((a - e).norm() / e.norm() if is_real else (~same).double().mean())
     relative = math.inf if math.isnan(relative) else relative

@@ -1,0 +1,1 @@
+"""The one path from users' data to a model's inputs, for calibration, `run` and `verify`."""

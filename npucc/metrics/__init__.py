@@ -1,0 +1,1 @@
+"""Reads a model's answer in its task's terms, and says how far two answers agree."""

@@ -1,0 +1,56 @@
+"""Clips in any rate and length, as a model's inputs."""
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+import transformers as hf
+
+from npucc.data.items import Sound, kept_positions
+from npucc.data.sound import by_extractor, frames_of, read_sound
+from support import failure_of
+
+
+def tone(rate, seconds=1.0):
+    return (0.5 * np.sin(2 * np.pi * 440 * np.arange(int(rate * seconds)) / rate)).astype("f")
+
+
+@pytest.mark.parametrize(
+    ("name", "rate", "channels", "subtype"),
+    [("a.wav", 16000, 1, "FLOAT"), ("a.wav", 44100, 2, "PCM_24"), ("a.flac", 8000, 1, "PCM_16")],
+)
+def test_a_clip_is_mixed_down_and_resampled(name, rate, channels, subtype, tmp_path):
+    soundfile.write(tmp_path / name, np.stack([tone(rate)] * channels, 1), rate, subtype)
+    (piece,) = frames_of(read_sound(tmp_path / name), 16000, {"x": torch.zeros(1, 1, 16000)})
+    np.testing.assert_allclose(piece.arguments["x"][0, 0, 200:-200], tone(16000)[200:-200], 0, 1e-3)
+
+
+def test_an_unusable_clip_is_named(tmp_path):
+    (tmp_path / "text.wav").write_text("no sound")
+    soundfile.write(tmp_path / "empty.wav", np.zeros(0), 8000)
+    for path in tmp_path.iterdir():
+        assert path.name in str(failure_of("E501", read_sound, path))
+
+
+def pieces(seconds, has_mask):
+    example = {"input_values": torch.zeros(1, 16000)}
+    example |= {"attention_mask": torch.ones(1, 16000).long()} if has_mask else {}
+    clip = Sound("it", tone(16000, seconds), 16000)
+    return by_extractor(clip, hf.Wav2Vec2FeatureExtractor(do_normalize=False), example)
+
+
+@pytest.mark.parametrize("seconds", [0.3, 1, 1.01, 2.5, 4])
+@pytest.mark.parametrize("has_mask", [False, True])
+def test_the_pieces_own_parts_make_up_the_clip(seconds, has_mask):
+    own = [
+        piece.arguments["input_values"][0, kept_positions(piece.kept, 16000)]
+        for piece in pieces(seconds, has_mask)
+    ]
+    assert np.array_equal(torch.cat(own), tone(16000, seconds))
+
+
+def test_a_short_clip_is_masked_or_else_repeated():
+    (masked,), (repeated,) = pieces(0.25, True), pieces(0.25, False)
+    assert masked.arguments["attention_mask"].sum() == 4000
+    assert not masked.arguments["input_values"][0, 4000:].any()
+    assert np.array_equal(repeated.arguments["input_values"][0], np.tile(tone(16000, 0.25), 4))
