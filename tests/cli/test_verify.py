@@ -152,3 +152,16 @@ def test_an_artifact_that_generates_is_verified_step_by_step(verified):
     result = verified("ours", *flags, against=["ours", "--inputs", "prompt.npz"])
     assert (result["passed"], len(result["outputs"])) == (True, 8)
     assert not verified("ours", *flags, against=["theirs", "--inputs", "prompt.npz"])["passed"]
+
+
+def test_a_slice_on_the_host_may_show_more_error_than_its_operand(npucc):
+    Path("sliced.py").write_text(
+        "import torch\nfrom support import Net\n"
+        "def load():\n"
+        "    def forward(m, x):\n"
+        "        return [m.fc(x)[n : n + 1] for n in range(8)]\n"
+        "    return Net(forward, fc=torch.nn.Linear(8, 8)), (torch.randn(8, 8),)\n"
+    )
+    flags = ("--allocator", "greedy", "--pin", "slice=host", "-o", "m.nxq")
+    assert npucc("compile", "sliced.py:load", *flags).status == 0
+    assert npucc("verify", "m.nxq", "sliced.py:load").status == 0

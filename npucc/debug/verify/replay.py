@@ -116,7 +116,7 @@ class Replay:
 
     def _rounder(self, node: Node) -> Node:
         """The node to charge with an error. A reshape or slice only shows its maker's."""
-        maker = node.keeps_encoding and self._leaders[node.result].producer
+        maker = node.keeps_encoding and self._leaders.get(node.result, node.result).producer
         return maker if maker and {maker, node} <= self.in_integers else node
 
     def leaders_of(self, node: Node) -> set[Value]:
