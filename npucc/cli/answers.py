@@ -70,7 +70,7 @@ def continue_tensors(
     if path.suffix.lower() not in SUFFIXES:
         message = f"{path} is not a tensor file, and the artifact generates text"
         raise error(Code.BAD_OPTION, message, help="give --prompt TEXT [--image FILE]")
-    inputs = {"input_ids" if n == "arr_0" else n: t for n, t in read_tensors(path).items()}
+    inputs = Arrays(str(path), read_tensors(path)).as_prompt()
     outputs = {"sequences": artifact.generate(**inputs, **settings)}
     if output is not None:
         write_tensors(output, outputs)

@@ -26,6 +26,7 @@ _RANDOM_SAMPLES = 8
 _SIDE = 448
 _LEAVES = 3000
 _RATE = 16000
+DESCRIBE = "Describe this image."  # the prompt for a picture that comes without one
 # For `verify`, which must not be shown what calibration has seen.
 _UNSEEN_SENTENCES = (
     "Charles Darwin sailed from Plymouth on HMS Beagle, and reached the Galápagos Islands in 1835.",

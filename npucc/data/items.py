@@ -38,6 +38,10 @@ class Arrays(NamedTuple):
     name: str
     arrays: Mapping[str, Tensor]
 
+    def as_prompt(self) -> dict[str, Tensor]:
+        """The inputs of a model that generates, for which an unnamed array is token ids."""
+        return {"input_ids" if n == "arr_0" else n: each for n, each in self.arrays.items()}
+
 
 class Arguments(NamedTuple):
     """A call as a Python program gave it: a mapping of keywords, or positional arguments."""

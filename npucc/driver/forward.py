@@ -19,11 +19,10 @@ from npucc.driver.shape_variants import ShapeVariants
 from npucc.driver.task import EntryPoint, Task, Tracer
 from npucc.metrics.registry import metric_of_task
 from npucc.quant.feedback import feedback_loops
-from npucc.quant.samples import Samples, as_calibration, hold_samples
+from npucc.quant.samples import STREAM_STEPS, Samples, as_calibration, hold_samples
 from npucc_ir.diagnostics import Code, error
 from npucc_ir.types import Shape
 
-_STREAM_STEPS = 64
 _CLIP_SECONDS = 10
 
 
@@ -78,7 +77,7 @@ class ForwardTask(Task):
         yield Arguments("the example", example)
         given = len(program.graph.inputs) - len(program.signature.state)
         if not kinds and any(e.is_evident and e.input < given for e in feedback_loops(program)):
-            yield from random_items(example, _STREAM_STEPS)  # a state settles on one input
+            yield from random_items(example, STREAM_STEPS)  # a state settles on one input
 
     def parts(self) -> Mapping[str, bytes]:
         job = self._job

@@ -15,6 +15,11 @@ _CHECKED_MACS = 1.5e11
 _DWARFS = 8  # times every other sample's range
 
 
+def affordable_calls(graph: Graph) -> int:
+    """How many calls of a graph a side job may take, such as a check or a stream."""
+    return max(int(_CHECKED_MACS / max(sum(node.macs for node in graph.nodes), 1)), 1)
+
+
 class Split(NamedTuple):
     """Samples by their numbers. Without any held out, the first fitted ones are checked."""
 
@@ -24,7 +29,7 @@ class Split(NamedTuple):
 
     @staticmethod
     def of(graph: Graph, samples: int, never_held: Collection[int] = ()) -> Split:
-        affordable = max(int(_CHECKED_MACS / max(sum(node.macs for node in graph.nodes), 1)), 1)
+        affordable = affordable_calls(graph)
         usable = [n for n in range(samples) if n not in never_held]
         held = usable[: min(samples // MIN_SAMPLES, _MOST_HELD, affordable)]
         return Split(

@@ -20,12 +20,12 @@ from npucc.data.preprocessor import Preprocessor
 from npucc.interp.const_eval import evaluate
 from npucc.quant.feedback import Loop, feedback_loops
 from npucc.quant.float_binding import bind_float
+from npucc.quant.held_out import affordable_calls
 from npucc.quant.resources import Resources, Spillable
 from npucc.quant.sweep import Sample, sweep
 from npucc_ir.diagnostics import Code, Diagnostic, NpuccError, count, diagnostic, error
 
-_STREAM_STEPS = 64
-_STREAM_MACS = 1.5e11
+STREAM_STEPS = 64
 _DIVERGED = 1e3  # a state that grows so many times over is none
 
 
@@ -126,8 +126,7 @@ def _stream(
     program: Program, samples: Sequence[Sample], loops: Sequence[Loop], resources: Resources
 ) -> list[Sample]:
     """Run the samples one after another, each on the last one's state. Empty if that diverges."""
-    affordable = int(_STREAM_MACS / max(sum(node.macs for node in program.graph.nodes), 1))
-    steps = max(len(samples), min(_STREAM_STEPS, affordable))
+    steps = max(len(samples), min(STREAM_STEPS, affordable_calls(program.graph)))
     stream: list[Sample] = []
     state: dict[int, Spillable] = {}
     peaks = []

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from npucc.api import Artifact
 from npucc.core.saturation import saturation_diagnostics
-from npucc.data.built_in import UNSEEN_PROMPTS, unseen_items
+from npucc.data.built_in import DESCRIBE, UNSEEN_PROMPTS, unseen_items
 from npucc.data.items import Arrays, Item, Piece, Prompt, RunningText
 from npucc.data.pictures import nearest_size
 from npucc.data.reader import Reader
@@ -30,7 +30,6 @@ from npucc_ir.diagnostics import Code, error
 
 _STEPS = 48
 _LISTED_STEPS = 8  # whose logits are checked one by one
-_DESCRIBE = "Describe this image."
 _MOST_WIDENED = 2e9  # parameters; a larger model would not fit in memory in 32 bits
 
 
@@ -78,7 +77,7 @@ def _prompts(
         items = unseen_items({"pictures"})
     for item in items:
         if isinstance(item, Arrays):
-            yield item.name, {"input_ids" if n == "arr_0" else n: t for n, t in item.arrays.items()}
+            yield item.name, item.as_prompt()
             continue
         if not isinstance(item, Prompt | RunningText):
             raise error(Code.BAD_INPUT, f"{item.name} is no text, picture or tensor file")
@@ -93,7 +92,7 @@ def _prompts(
                 else prompt.turns
             )
             inputs = chat().inputs(
-                turns or prompt.text or _DESCRIBE,
+                turns or prompt.text or DESCRIBE,
                 images,
                 lambda pixels: count_features(generator.encode(pixels)),
             )

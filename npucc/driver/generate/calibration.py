@@ -11,7 +11,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from npucc.artifact.signature import Program
-from npucc.data.built_in import chats
+from npucc.data.built_in import DESCRIBE, chats
 from npucc.data.items import Arguments, Arrays, Item, Prompt, RunningText, Sound
 from npucc.driver.generate.vision_towers import VisionTowers
 from npucc.driver.job import Job
@@ -34,7 +34,6 @@ from npucc.runtime.decoder import joined, tokens_of
 from npucc_ir.diagnostics import Code, NpuccError, error
 
 _MOST_TOKENS = 8192
-_DESCRIBE = "Describe this image."
 
 
 class CalibrationPrompts:
@@ -83,7 +82,7 @@ class CalibrationPrompts:
             return
         if towers.variants and chat.image_processor is not None:
             yield from (
-                Prompt("a made-up picture", _DESCRIBE, [synthetic_picture((512, 512), seed)])
+                Prompt("a made-up picture", DESCRIBE, [synthetic_picture((512, 512), seed)])
                 for seed in (1, 2)
             )
         if towers.variants and (self._job.source.kwargs or chat.image_processor is None):
@@ -99,7 +98,7 @@ class CalibrationPrompts:
                 raise error(Code.BAD_INPUT, "the model takes no image")
             images: list[Image] = [image.resize(next(self._sizes)) for image in item.images]
             yield self._chat.inputs(
-                item.turns or item.text or _DESCRIBE, images, self._count_features
+                item.turns or item.text or DESCRIBE, images, self._count_features
             )
         elif isinstance(item, RunningText):
             ids = self._chat.inputs(
@@ -107,9 +106,7 @@ class CalibrationPrompts:
             )["input_ids"]
             yield from ({"input_ids": run} for run in ids[:, :_MOST_TOKENS].split(self._length, 1))
         elif isinstance(item, Arrays):
-            yield {
-                "input_ids" if name == "arr_0" else name: each for name, each in item.arrays.items()
-            }
+            yield item.as_prompt()
         elif isinstance(item, Sound):
             raise error(Code.BAD_INPUT, "the model takes no sound")
         elif isinstance(given := item.given, Mapping):
