@@ -68,7 +68,9 @@ class PackedWeight:
 
 def product_once(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T` in float32, for unsigned bytes and an int8 matrix that is not used again."""
-    return _sums(x, _pack(weight, Geometry(), x.shape), _unit_scales(len(weight)), Geometry())
+    picture = x[None, None].movedim(-1, 1)  # filters are packed three times as fast as a matrix
+    packed = _pack(weight[:, :, None, None], Geometry(), picture.shape)
+    return _sums(picture, packed, _unit_scales(len(weight)), Geometry())[0, :, 0].T
 
 
 def _unit_scales(channels: int) -> tuple[Tensor, Tensor]:

@@ -96,6 +96,12 @@ def packed_convolution(
     return convolve
 
 
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` in float32 by oneDNN. Torch's own choice is MKL, at half the speed on AMD CPUs."""
+    result: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    return result
+
+
 def current_mode() -> Any:
     """The dispatch mode that calls go to now, if any."""
     return _get_current_dispatch_mode()

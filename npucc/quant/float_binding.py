@@ -12,14 +12,15 @@ from torch import Tensor
 from npucc.interp.const_eval import evaluate, own_constant
 from npucc.interp.interpreter import Kernel, with_constants
 from npucc.interp.kernels import run_kernel
-from npucc.interp.torch_private import packed_convolution
+from npucc.interp.torch_private import onednn_linear, packed_convolution
 from npucc.interp.torch_types import TORCH_DTYPES, widened
 from npucc.quant.resources import Resources
 from npucc.quant.weight_rows import WeightRows
 from npucc_ir import ops
 from npucc_ir.graph import Node, Value
+from npucc_ir.types import DType
 
-_PACKED_MACS = 1 << 22  # below this, laying a weight out takes longer than it saves
+_ONEDNN_MACS = 1 << 22  # below this, setting its kernel up takes longer than it saves
 
 
 def is_weighted_linear(node: Node) -> bool:
@@ -30,12 +31,22 @@ def is_weighted_linear(node: Node) -> bool:
     return is_narrow and not x.is_constant and all(each.is_constant for each in constants)
 
 
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, by the fastest kernel."""
+    is_large = x.numel() * len(weight) >= _ONEDNN_MACS
+    if is_large and x.is_cpu and x.dtype is torch.float32 and torch.backends.mkldnn.is_available():
+        return onednn_linear(x, weight, bias)
+    return F.linear(x, weight, bias)
+
+
 def bind_float(node: Node, resources: Resources) -> Kernel:
     """Compute in at least 32 bits, which is faster on a CPU than 16, and the truer reference."""
     if isinstance(node.op, ops.Conv) and _is_packable(node, resources):
         return _bind_packed(node, node.op)
     if is_weighted_linear(node):
         return _bind_linear(node, resources)
+    if node.op == ops.Gelu() and node.variables:  # its tail errs far less than any code's step
+        return lambda operands: (F.gelu(widened(operands[0])),)
     is_offloaded = node.op.is_gemm and node.result.dtype.is_float
 
     def placed(value: Value, tensor: Tensor) -> Tensor:
@@ -55,6 +66,20 @@ def bind_float(node: Node, resources: Resources) -> Kernel:
     ]
 
 
+def bind_overwriting(node: Node, resources: Resources) -> Kernel:
+    """Like `bind_float`, but a ReLU or a sum may take the memory of an operand that ends there.
+
+    A new page costs more than either does. It is for sweeps that keep no value past its last use.
+    """
+    if isinstance(node.op, ops.Relu | ops.Add) and node.variables == node.operands:
+        x = node.operands[0]
+        is_own = x.producer and (x.producer.op.is_gemm or isinstance(x.producer.op, ops.Add))
+        if is_own and x.has_one_user and x.type == node.result.type and x.dtype is DType.F32:
+            overwrite = Tensor.relu_ if isinstance(node.op, ops.Relu) else Tensor.add_
+            return lambda operands: (overwrite(*operands),)
+    return bind_float(node, resources)
+
+
 def _is_packable(node: Node, resources: Resources) -> bool:
     """Whether it is a convolution that oneDNN runs faster once its weight is laid out for it."""
     x = node.operands[0]
@@ -63,7 +88,7 @@ def _is_packable(node: Node, resources: Resources) -> bool:
         and node.variables == [x]
         and x.dtype.is_float
         and x.dtype.bits <= 32
-        and node.macs >= _PACKED_MACS
+        and node.macs >= _ONEDNN_MACS
         and resources.device.type == "cpu"
         and torch.backends.mkldnn.is_available()
     )
@@ -85,7 +110,7 @@ def _bind_linear(node: Node, resources: Resources) -> Kernel:
         x = operands[0].to(device, torch.float32)
 
         def outputs(rows: slice) -> Tensor:
-            return F.linear(x, weight.read(rows).to(device), *(each[rows] for each in bias)).cpu()
+            return linear(x, weight.read(rows).to(device), *(each[rows] for each in bias)).cpu()
 
         parts = list(resources.map(outputs, weight.blocks))
         return (parts[0] if len(parts) == 1 else torch.cat(parts, -1),)

@@ -20,9 +20,9 @@ from npucc_ir import ops
 from npucc_ir.graph import Node
 
 _ROWS_A_COLUMN = 4
-_LEAST_ROWS = 8192
-# A wider layer's columns are taken in runs, which bounds the memory and time of GPTQ. By the
-# weight's bits, since 8 leave far less error to make up for.
+# These go by the weight's bits, since 8 leave far less error to make up for. A wider layer's
+# columns are taken in runs, which bounds the memory and time of GPTQ.
+_LEAST_ROWS = {4: 8192, 8: 4096}
 _MAX_COLUMNS = {4: 4608, 8: 1152}
 _BATCHES = 4
 
@@ -52,7 +52,7 @@ class LayerInputs:
         self._calls = [(node, held) for node, column in uses for held in column]
         runs = math.ceil(self.columns / _MAX_COLUMNS[bits])
         self._run_width = math.ceil(self.columns / runs)
-        wanted = max(_LEAST_ROWS, _ROWS_A_COLUMN * self._run_width)
+        wanted = max(_LEAST_ROWS[bits], _ROWS_A_COLUMN * self._run_width)
         self._most = math.ceil(wanted / len(self._calls))
         self.count = sum(min(row_count(node), self._most) for node, _ in self._calls)
         # Padding repeats real rows, and so tells nothing new.

@@ -55,7 +55,7 @@ def range_of(x: Tensor, expected: Sentinels = NO_SENTINELS) -> ValueRange:
     if not x.numel():
         return ValueRange()
     x = in_memory_order(x).float()
-    low, high = (float(extreme) for extreme in x.aminmax())
+    low, high = float(x.amin()), float(x.amax())  # `aminmax` takes longer than both
     floor = -SENTINEL if expected.below is None else MASK_SENTINEL
     ceiling = SENTINEL if expected.above is None else -MASK_SENTINEL
     if floor < low <= high < ceiling:

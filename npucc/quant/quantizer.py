@@ -19,13 +19,14 @@ from npucc.color.precision import PrecisionPlan, computed_with, encoding_leaders
 from npucc.core.devices import HOST
 from npucc.core.report import MetricReport, QuantizationReport
 from npucc.interp.bindings import without_dynamic_rounding, without_guards
+from npucc.interp.interpreter import Kernel
 from npucc.metrics.base import Metric, Score
 from npucc.options.compile import Options
 from npucc.quant.activations import Activations
 from npucc.quant.calibration import Calibration, RoundedWeights
 from npucc.quant.error_check import error_growth, error_of, task_score
 from npucc.quant.feedback import values_in
-from npucc.quant.float_binding import bind_float
+from npucc.quant.float_binding import bind_float, bind_overwriting
 from npucc.quant.graph_ends import floats
 from npucc.quant.held_out import Split, affordable_calls
 from npucc.quant.integer_binding import Quantization
@@ -91,10 +92,14 @@ class Quantizer:
         self._smoothed: list[tuple[Region, Tensor]] = []
 
     def _visits(
-        self, name: str, numbers: Iterable[int], quantization: Quantization | None = None
+        self,
+        name: str,
+        numbers: Iterable[int],
+        quantization: Quantization | None = None,
+        in_float: Callable[..., Kernel] = bind_overwriting,
     ) -> Iterable[Visit]:
         """Sweep the graph over some samples: in float, or as it is quantized."""
-        bind = partial(quantization.bind if quantization else bind_float, resources=self._resources)
+        bind = partial(quantization.bind if quantization else in_float, resources=self._resources)
         binding = without_guards(bind) if quantization else without_dynamic_rounding(bind)
         samples = [self.samples[n] for n in numbers]
         visits = sweep(self._graph, samples, binding, self._resources, self._tail)
@@ -276,7 +281,7 @@ class Quantizer:
             samples = [self.samples[n] for n in numbers]
             for value, error in sensitivities(
                 self._graph,
-                self._visits("measure", numbers),
+                self._visits("measure", numbers, in_float=bind_float),  # it keeps every value
                 self._shares,
                 narrow,
                 lambda value, n: self._padding.is_real(value, samples[n]),

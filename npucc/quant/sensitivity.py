@@ -22,7 +22,7 @@ from npucc.interp.interpreter import with_constants
 from npucc.interp.kernels import run_kernel
 from npucc.interp.quantized import quantize
 from npucc.interp.torch_types import TORCH_DTYPES, widened
-from npucc.quant.float_binding import is_weighted_linear
+from npucc.quant.float_binding import is_weighted_linear, linear
 from npucc.quant.output_error import element_weights
 from npucc.quant.resources import Resources, Spillable
 from npucc.quant.sweep import Column, Visit
@@ -136,7 +136,8 @@ class _Backwards:
         def on(number: int) -> list[Spillable]:
             gradient = self._gradient(node.result, number).to(resources.device)
             parts = resources.map(
-                lambda rows: gradient[..., rows] @ weight.read(rows).to(gradient), weight.blocks
+                lambda rows: linear(gradient[..., rows], weight.read(rows).to(gradient).T),
+                weight.blocks,
             )
             return [resources.hold(sum(parts, next(parts)).cpu())]
 
