@@ -12,6 +12,7 @@ from npucc.interp.integer_kernels import LoadedWeight
 from npucc.interp.integer_ops import look_up, run_in_integers, run_native_call
 from npucc.interp.interpreter import Binding, Kernel, with_constants
 from npucc.interp.kernels import run_kernel
+from npucc.interp.lookup_tables import is_worth_a_table, tabulated
 from npucc.interp.quantized import Quantized, quantize
 from npucc_ir import ops
 from npucc_ir.graph import Node, Value
@@ -36,7 +37,10 @@ def bind_integer(node: Node, constant: Constants, encodings: Mapping[Value, Enco
     own = [encodings.get(value) for value in node.results]
     if node.op.needs_own_types:
         return with_constants(node, constant, lambda operands: run_native_call(node, operands, own))
-    return with_constants(node, constant, lambda operands: run_in_integers(node.op, operands, own))
+    kernel = with_constants(node, constant, lambda given: run_in_integers(node.op, given, own))
+    if is_worth_a_table(node, encodings):
+        return tabulated(kernel, encodings[node.operands[0]], encodings[node.result])
+    return kernel
 
 
 def bind_simulated(node: Node, constant: Constants, encodings: Mapping[Value, Encoding]) -> Kernel:

@@ -142,7 +142,7 @@ def attention(
     scale = op.scale * q.encoding.scale * k.encoding.scale
 
     def encode(scores: Tensor) -> Tensor:
-        return (scores - scores.amax(-1, keepdim=True)).exp_().mul_(levels).round_()
+        return scores.sub_(scores.amax(-1, keepdim=True)).exp_().mul_(levels).round_()
 
     with_ones = F.pad(v.centred(dtype), (0, 1), value=1)
     sums = attend(op, q.centred(dtype), k.centred(dtype), with_ones, mask, scale, encode).float()

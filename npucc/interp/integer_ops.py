@@ -38,11 +38,12 @@ def run_in_integers(
         )
     elif isinstance(op, ops.Relu) and first.encoding == encoding and _is_never_negative(encoding):
         return (first,)
+    elif isinstance(op, ops.Add) and first.known is None and _has_shape_of(first, operands[1]):
+        results = (first.real().add_(_real(operands[1])),)  # one temporary fewer in the cache
     else:
         results = run_kernel(op, [_real(operand) for operand in operands])
-    return [
-        t if how is None else rounded(t, how) for t, how in zip(results, encodings, strict=True)
-    ]
+    # Other kernels may give an operand back, or a view of one.
+    return _encoded(results, encodings, op.is_gemm or isinstance(op, ops.Binary))
 
 
 def run_native_call(
@@ -51,9 +52,14 @@ def run_native_call(
     """Run a PyTorch operator that the target has by name: its host kernel, between codes."""
     pairs = zip(operands, node.operands, strict=True)
     results = run_kernel(node.op, [_real(x).to(TORCH_DTYPES[value.dtype]) for x, value in pairs])
-    return [
-        t if how is None else rounded(t, how) for t, how in zip(results, encodings, strict=True)
-    ]
+    return _encoded(results, encodings)
+
+
+def _encoded(
+    results: Sequence[Tensor], encodings: Sequence[Encoding | None], are_spare: bool = False
+) -> Sequence[Quantized | Tensor]:
+    pairs = zip(results, encodings, strict=True)
+    return [x if encoding is None else rounded(x, encoding, are_spare) for x, encoding in pairs]
 
 
 def _moved(op: ops.Op, codes: Tensor, indices: Sequence[Tensor]) -> Tensor:
@@ -70,6 +76,10 @@ def look_up(node: Node, table: IntegerWeight, ids: Tensor) -> Tensor:
         raise IndexError("index out of range in self")
     rows = table.take(ids.reshape(-1).to(torch.int64)).real()
     return rows.reshape(node.result.shape).to(TORCH_DTYPES[node.result.dtype])
+
+
+def _has_shape_of(x: Quantized, other: Quantized | Tensor) -> bool:
+    return isinstance(other, Quantized) and other.codes.shape == x.codes.shape
 
 
 def _is_never_negative(encoding: Encoding) -> bool:

@@ -87,18 +87,23 @@ def number(value: float, dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.tensor(value, dtype=dtype, device="cpu")
 
 
-def rounded(x: Tensor, encoding: Encoding) -> Quantized:
-    """Round to codes, still held as floats: storing them converts them."""
+def rounded(x: Tensor, encoding: Encoding, is_spare: bool = False) -> Quantized:
+    """Round to codes, still held as floats: storing them converts them.
+
+    If `x` is spare they may take its memory, which the processor's cache still has.
+    """
     lowest, highest = code_range(encoding.bits)
     wide = x.double() if encoding.bits > 16 else x.float()
+    out = wide if is_spare and encoding.below is None and encoding.above is None else None
     row_scales = None
     if encoding.per_token:
         row_scales = wide.abs().amax(-1, keepdim=True).div_(highest).clamp_(*ROW_SCALE_RANGE)
         codes = wide / row_scales
     elif encoding.shifts:
-        codes = (wide / scales_of(encoding)).add_(encoding.zero_point)
+        codes = torch.div(wide, scales_of(encoding), out=out).add_(encoding.zero_point)
     else:
-        codes = torch.add(number(encoding.zero_point, wide.dtype), wide, alpha=1 / encoding.scale)
+        zero_point = number(encoding.zero_point, wide.dtype)
+        codes = torch.add(zero_point, wide, alpha=1 / encoding.scale, out=out)
     codes.round_().clamp_(
         lowest + (encoding.below is not None), highest - (encoding.above is not None)
     )

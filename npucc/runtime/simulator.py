@@ -17,6 +17,7 @@ from npucc.interp.stored import StoredConstants, StoredTensors
 from npucc.runtime.chip import Chip
 from npucc.runtime.joined_layers import with_joined_weights
 from npucc.runtime.npu_segment import NpuSegment
+from npucc.util.heap import heap
 from npucc_ir.diagnostics import Code, error
 from npucc_ir.graph import Node, Value
 
@@ -47,6 +48,7 @@ class Simulator:
     @cached_property
     def _segments(self) -> list[Callable[[Store], None]]:
         """The schedule, with every weight loaded. A variant that is never called loads none."""
+        heap.reuse_large_blocks()
         file, encodings = self._file, self._file.encodings()
         chips = {name: Chip(plan, encodings) for name, plan in file.manifest.arenas.items()}
         values = {value.name: value for value in file.graph.values}

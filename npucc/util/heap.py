@@ -57,22 +57,28 @@ class _Heap:
         libc.malloc_trim(0)
         self._unexplained = max(_private_bytes() - self._held, 0)
 
+    def reuse_large_blocks(self) -> None:
+        """Put glibc's thresholds where it puts them itself once large blocks have been freed.
+
+        Until then, each temporary of a few megabytes goes back to the system and is paged in anew.
+        """
+        if _libc is not None:
+            _libc.mallopt(_MMAP_THRESHOLD, _LARGEST_BLOCK)
+            _libc.mallopt(_TRIM_THRESHOLD, 2 * _LARGEST_BLOCK)
+
     @contextmanager
     def reusing_freed_pages(self) -> Iterator[None]:
-        """Keep freed pages until they are trimmed: a new page costs more than a ReLU on it.
-
-        The thresholds are left where glibc itself puts them once large blocks have been freed.
-        """
+        """Keep freed pages until they are trimmed: a new page costs more than a ReLU on it."""
         if _libc is None:
             yield
             return
-        _libc.mallopt(_MMAP_THRESHOLD, _LARGEST_BLOCK)
+        self.reuse_large_blocks()
         _libc.mallopt(_TRIM_THRESHOLD, 1 << 30)
         _libc.mallopt(_TOP_PAD, 2 * _LARGEST_BLOCK)  # a thread's heap is then kept when empty
         try:
             yield
         finally:
-            _libc.mallopt(_TRIM_THRESHOLD, 2 * _LARGEST_BLOCK)
+            self.reuse_large_blocks()
             _libc.mallopt(_TOP_PAD, _USUAL_PAD)
             self._most_held = self._held
             self._trim(_libc)

@@ -69,9 +69,12 @@ def attend(
     scale: float,
     weigh: Callable[[Tensor], Tensor] = lambda scores: scores.softmax(-1),
 ) -> Tensor:
-    """Attend block by block. The integer kernel passes codes, a `scale` and its own softmax."""
+    """Attend block by block. The integer kernel passes codes, a `scale` and its own softmax.
 
-    def weighted_values(block: _Block, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    `weigh` may overwrite the scores.
+    """
+
+    def scores_of(block: _Block, q: Tensor, k: Tensor) -> Tensor:
         scores = _shared_heads_matmul(q, k.mT).mul_(scale)
         if op.softcap is not None:
             scores = scores.div_(op.softcap).tanh_().mul_(op.softcap)
@@ -81,11 +84,11 @@ def attend(
             part = mask[:, :, block.queries, block.keys]
             is_boolean = part.dtype is torch.bool
             scores = scores.masked_fill_(~part, -math.inf) if is_boolean else scores.add_(part)
-        return _shared_heads_matmul(weigh(scores), v), scores
+        return scores
 
     blocks, whole = _blocks(op.ranges), (slice(0, q.shape[2]), slice(0, k.shape[2]))
     if mask is None and len(blocks) == 1 and blocks[0][:2] == whole:  # as in a decode step
-        return weighted_values(blocks[0], q, k, v)[0]
+        return _shared_heads_matmul(weigh(scores_of(blocks[0], q, k)), v)
     if op.blind == "mean":
         for_blind = v.mean(2, keepdim=True) * weigh(v.new_zeros(1))
         for_blind = for_blind.repeat_interleave(q.shape[1] // k.shape[1], 1)
@@ -95,11 +98,12 @@ def attend(
     if mask is not None:
         mask = mask.expand(-1, -1, q.shape[2], k.shape[2])
     for block in blocks:
-        seen = k[:, :, block.keys], v[:, :, block.keys]
-        mixed, scores = weighted_values(block, q[:, :, block.queries], *seen)
-        if mask is not None:
-            mixed = torch.where(scores.amax(-1, keepdim=True) == -math.inf, for_blind, mixed)
-        result[:, :, block.queries] = mixed
+        scores = scores_of(block, q[:, :, block.queries], k[:, :, block.keys])
+        is_blind = None if mask is None else scores.amax(-1, keepdim=True) == -math.inf
+        mixed = _shared_heads_matmul(weigh(scores), v[:, :, block.keys])
+        result[:, :, block.queries] = (
+            mixed if is_blind is None else torch.where(is_blind, for_blind, mixed)
+        )
     return result
 
 
