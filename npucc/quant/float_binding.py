@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 
 import torch
@@ -21,6 +21,11 @@ from npucc_ir.graph import Node, Value
 from npucc_ir.types import DType
 
 _ONEDNN_MACS = 1 << 22  # below this, setting its kernel up takes longer than it saves
+_IN_PLACE: dict[ops.Op, Callable[..., Tensor]] = {
+    ops.Add(): Tensor.add_,
+    ops.Relu(): Tensor.relu_,
+    ops.Gelu(): torch.ops.aten.gelu_.default,
+}
 
 
 def is_weighted_linear(node: Node) -> bool:
@@ -66,17 +71,17 @@ def bind_float(node: Node, resources: Resources) -> Kernel:
     ]
 
 
-def bind_overwriting(node: Node, resources: Resources) -> Kernel:
-    """Like `bind_float`, but a ReLU or a sum may take the memory of an operand that ends there.
+def bind_overwriting(node: Node, resources: Resources, kept: Container[Value]) -> Kernel:
+    """Like `bind_float`, but a result may take the memory of an operand that ends at this node.
 
-    A new page costs more than either does. It is for sweeps that keep no value past its last use.
+    A new page costs more than a ReLU on it. `kept` are the values that the caller reads later.
     """
-    if isinstance(node.op, ops.Relu | ops.Add) and node.variables == node.operands:
+    if (in_place := _IN_PLACE.get(node.op)) and node.variables == node.operands:
         x = node.operands[0]
-        is_own = x.producer and (x.producer.op.is_gemm or isinstance(x.producer.op, ops.Add))
-        if is_own and x.has_one_user and x.type == node.result.type and x.dtype is DType.F32:
-            overwrite = Tensor.relu_ if isinstance(node.op, ops.Relu) else Tensor.add_
-            return lambda operands: (overwrite(*operands),)
+        is_no_view = x.producer and (x.producer.op.is_gemm or isinstance(x.producer.op, ops.Add))
+        is_spare = is_no_view and x.has_one_user and x not in kept
+        if is_spare and x.type == node.result.type and x.dtype is DType.F32:
+            return lambda operands: (in_place(*operands),)
     return bind_float(node, resources)
 
 

@@ -19,14 +19,13 @@ from npucc.color.precision import PrecisionPlan, computed_with, encoding_leaders
 from npucc.core.devices import HOST
 from npucc.core.report import MetricReport, QuantizationReport
 from npucc.interp.bindings import without_dynamic_rounding, without_guards
-from npucc.interp.interpreter import Kernel
 from npucc.metrics.base import Metric, Score
 from npucc.options.compile import Options
 from npucc.quant.activations import Activations
 from npucc.quant.calibration import Calibration, RoundedWeights
 from npucc.quant.error_check import error_growth, error_of, task_score
 from npucc.quant.feedback import values_in
-from npucc.quant.float_binding import bind_float, bind_overwriting
+from npucc.quant.float_binding import bind_overwriting
 from npucc.quant.graph_ends import floats
 from npucc.quant.held_out import Split, affordable_calls
 from npucc.quant.integer_binding import Quantization
@@ -44,6 +43,7 @@ from npucc.quant.sensitivity import sensitivities
 from npucc.quant.smoothquant import smooth
 from npucc.quant.sweep import Column, Visit, sweep
 from npucc.util.progress import Progress
+from npucc_ir import ops
 from npucc_ir.diagnostics import Code, Diagnostic, NpuccError
 from npucc_ir.graph import Node, Value
 from npucc_ir.host_tails import final_tail, static_ends
@@ -96,9 +96,13 @@ class Quantizer:
         name: str,
         numbers: Iterable[int],
         quantization: Quantization | None = None,
-        in_float: Callable[..., Kernel] = bind_overwriting,
+        kept: Iterable[Value] = (),
     ) -> Iterable[Visit]:
-        """Sweep the graph over some samples: in float, or as it is quantized."""
+        """Sweep the graph over some samples: in float, or as it is quantized.
+
+        The graph's ends and the `kept` values may still be read after their last use.
+        """
+        in_float = partial(bind_overwriting, kept={*self._ends, *kept})
         bind = partial(quantization.bind if quantization else in_float, resources=self._resources)
         binding = without_guards(bind) if quantization else without_dynamic_rounding(bind)
         samples = [self.samples[n] for n in numbers]
@@ -279,9 +283,11 @@ class Quantizer:
         if speedups and narrow:
             numbers = self.split.checked[:_MEASURED_SAMPLES]
             samples = [self.samples[n] for n in numbers]
+            # The way back reads every value, but a ReLU's result serves as well as its operand.
+            taped = (v for v in self._graph.values if v in narrow or not _only_rectified(v))
             for value, error in sensitivities(
                 self._graph,
-                self._visits("measure", numbers, in_float=bind_float),  # it keeps every value
+                self._visits("measure", numbers, kept=taped),
                 self._shares,
                 narrow,
                 lambda value, n: self._padding.is_real(value, samples[n]),
@@ -336,6 +342,10 @@ class Quantizer:
 
 def on_npu(coloring: Coloring) -> dict[Node, None]:
     return dict.fromkeys(node for node, device in coloring.devices.items() if device != HOST)
+
+
+def _only_rectified(value: Value) -> bool:
+    return all(isinstance(user.op, ops.Relu) for user in value.users)
 
 
 def _kind(encoding: Encoding) -> str:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from operator import itemgetter
 
 import torch
 import torch.nn.functional as F
@@ -102,9 +103,11 @@ def smooth(
                 statistics[value] = _hedged(peak), _hedged(rms).square()
             if waiting.keys().isdisjoint(region.values):
                 peaks = [statistics[each][0] for each in region.values if each in statistics]
-                found = _best_factors(
-                    [*map(reader, region.readers)], torch.stack(peaks), options.smoothing_alpha
+                readers, alpha = (
+                    resources.each(reader, list(region.readers)),
+                    options.smoothing_alpha,
                 )
+                found = _best_factors(readers, torch.stack(peaks), alpha, resources)
                 if found is not None:
                     chosen.append((region, found))
         if not waiting:
@@ -128,7 +131,9 @@ def _sampled_weights(node: Node) -> Tensor:
     return rows.reshape(len(rows), weight.value.shape[1], -1)
 
 
-def _best_factors(readers: list[_Reader], peaks: Tensor, alpha: float | None) -> Tensor | None:
+def _best_factors(
+    readers: list[_Reader], peaks: Tensor, alpha: float | None, resources: Resources
+) -> Tensor | None:
     """The best divisors for a region's channels, if any help. `peaks` has a row for each tensor."""
     shares = peaks / peaks.amax(1, keepdim=True).clamp(min=1e-30)
 
@@ -136,8 +141,11 @@ def _best_factors(readers: list[_Reader], peaks: Tensor, alpha: float | None) ->
         range_change = (shares / factors).amax(1).square().mean().sqrt()
         return sum(float(reader.noise(factors, range_change)) for reader in readers)
 
-    best = min(_candidates(readers, shares, alpha), key=noise)
-    is_better = alpha is not None or noise(best) < 0.9 * noise(torch.ones_like(best))
+    candidates = list(_candidates(readers, shares, alpha))
+    least, best = min(
+        zip(resources.each(noise, candidates), candidates, strict=True), key=itemgetter(0)
+    )
+    is_better = alpha is not None or least < 0.9 * noise(torch.ones_like(best))
     return best if is_better and best.isfinite().all() else None
 
 
