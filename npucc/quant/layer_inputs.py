@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Sequence
 from functools import cached_property, partial
 
@@ -59,6 +60,7 @@ class LayerInputs:
         self.seen = int(real_share * sum(row_count(node) for node, _ in self._calls))
         self._distinct = max(min(self.count, self.seen), 1)
         self._feedback: dict[bool, list[Feedback]] = {}
+        self._lock = threading.Lock()
 
     @cached_property
     def _rows(self) -> list[Spillable]:
@@ -82,8 +84,9 @@ class LayerInputs:
 
     def feedback(self, about_mean: bool) -> list[Feedback]:
         """GPTQ's feedback by run of columns, `about_mean` if a corrected bias takes the mean."""
-        if about_mean not in self._feedback:
-            self._feedback[about_mean] = self._factored(about_mean)
+        with self._lock:  # layers that share these rows may be rounded at once
+            if about_mean not in self._feedback:
+                self._feedback[about_mean] = self._factored(about_mean)
         return self._feedback[about_mean]
 
     def _factored(self, about_mean: bool) -> list[Feedback]:

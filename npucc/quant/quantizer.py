@@ -144,11 +144,11 @@ class Quantizer:
         outputs: dict[Value, dict[int, Spillable]] = {}
         score_bounds = {}
         with resources.beside() as start:
-            rounder = Rounder(layers, plan, self._options, real_share, rounded, resources)
+            rounder = Rounder(layers, plan, self._options, real_share, rounded, resources, start)
             for visit in self._visits("calibrate", everything):
                 node, new, live = visit
                 if node is not None and node in layers:
-                    start(partial(rounder.visit, node, self._layer_inputs(node, live)))
+                    rounder.visit(node, self._layer_inputs(node, live))
                 if node is not None and node.op.has_scores and node in nodes:
                     score_bounds[node] = score_bound(node, live, resources)
                 activations.sentinels.visit(visit)
@@ -160,7 +160,7 @@ class Quantizer:
                 outputs |= {v: {n: live[v][n] for n in kept} for v in new if v in self._ends}
         for loop in self._loops:
             activations.share(graph.inputs[loop.input], graph.outputs[loop.output])
-        return Calibration(activations, rounder.weights, outputs, facts, score_bounds)
+        return Calibration(activations, rounder.finish(), outputs, facts, score_bounds)
 
     def _layer_inputs(self, node: Node, live: Mapping[Value, Column]) -> Column:
         """A layer's first operand on the fitted samples. It is empty for a table."""

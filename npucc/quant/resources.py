@@ -7,7 +7,6 @@ its rounding, so kernels run on one thread each, and whole tasks are spread over
 from __future__ import annotations
 
 import itertools
-import math
 import threading
 import weakref
 from collections import deque
@@ -69,41 +68,63 @@ class Resources:
             yield running.popleft().result()
 
     def each(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-        """Like `map`, for many short tasks whose results are all kept. A worker gets a run."""
+        """Like `map`, for many short tasks whose results are all kept.
 
-        def run(part: Sequence[T]) -> list[R]:
-            return list(self.map(function, part))
+        Each worker takes the next item until none is left. Of several failures, the first counts.
+        """
+        waiting = deque(enumerate(items))
+        results: dict[int, R] = {}
+        failures: dict[int, Exception] = {}
 
-        if len(items) <= self._workers:
-            return run(items)
-        size = math.ceil(len(items) / self._workers)
-        parts = [items[start : start + size] for start in range(0, len(items), size)]
-        return [result for results in self.map(run, parts) for result in results]
+        def work(_: int) -> None:
+            while not failures:
+                try:
+                    number, item = waiting.popleft()
+                except IndexError:
+                    return
+                try:
+                    results[number] = function(item)
+                except Exception as failure:
+                    failures[number] = failure
+                heap.trim_if_grown()
+
+        deque(self.map(work, range(min(self._workers, len(items)))), maxlen=0)
+        if failures:
+            raise failures[min(failures)]
+        return [results[number] for number in range(len(items))]
+
+    def soon(self, job: Callable[[], R]) -> Callable[[], R]:
+        """Start a job on a worker, and give the function that waits for its result."""
+        return job if self._workers == 1 else self._pool.submit(job).result
 
     @contextmanager
-    def beside(self) -> Iterator[Callable[[Callable[[], None]], None]]:
-        """Give a function that starts a job beside the caller's work, once the last has ended.
+    def beside(self) -> Iterator[Callable[[Callable[[], None], bool], None]]:
+        """Give a function that starts a job beside the caller's work, told whether it is large.
 
-        A job may use the workers. While it computes by itself, they are free for the caller.
+        Two small jobs may run at once, and a large one runs alone. A job may use the workers.
+        While it computes by itself, they are free for the others.
         """
         if self._workers == 1:
-            yield lambda job: job()
+            yield lambda job, _: job()
             return
-        last: deque[Future[None]] = deque(maxlen=1)
+        running: deque[tuple[Future[None], bool]] = deque()
 
-        def wait() -> None:
-            if last:
-                last.pop().result()
+        def wait(left: int = 0) -> None:
+            while len(running) > left:
+                future, _ = running.popleft()
+                if future.exception():  # a later job's failure must not take its place
+                    running.clear()
+                future.result()
 
-        def start(job: Callable[[], None]) -> None:
-            wait()
-            last.append(thread.submit(job))
+        def start(job: Callable[[], None], is_large: bool) -> None:
+            wait(0 if is_large or any(large for _, large in running) else 1)
+            running.append((threads.submit(job), is_large))
 
-        with ThreadPoolExecutor(1, initializer=_start_thread) as thread:
+        with ThreadPoolExecutor(2, initializer=_start_thread) as threads:
             try:
                 yield start
             except Exception:
-                wait()  # the job came first, and so does its failure
+                wait()  # the jobs came first, and so do their failures
                 raise
             wait()
 

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 from npucc.interp.interpreter import Binding, Interpreter, Kernel, Store, call
 from npucc.quant.resources import Resources, Spillable
 from npucc_ir.diagnostics import Code, NpuccError, error
 from npucc_ir.graph import Graph, Node, Value
+
+_SMALL_WEIGHT = 1 << 22  # elements
 
 Column = list[Spillable]  # one value, on every sample
 
@@ -57,8 +61,28 @@ def sweep(
 ) -> Iterator[Visit]:
     store = _Columns(graph, samples, resources)
     yield Visit(None, graph.inputs, store.values)
-    for node in Interpreter([n for n in graph.nodes if n not in without], binding).steps(store):
+    nodes = [node for node in graph.nodes if node not in without]
+    for node in Interpreter(nodes, _bound_ahead(nodes, binding, resources)).steps(store):
         yield Visit(node, node.results, store.values)
+
+
+def _bound_ahead(nodes: Sequence[Node], binding: Binding, resources: Resources) -> Binding:
+    """Prepare each small layer's weights while the layer before it runs."""
+    following = dict(pairwise(node for node in nodes if is_small_layer(node)))
+    started: dict[Node, Callable[[], Kernel]] = {}
+
+    def bind(node: Node) -> Kernel:
+        kernel = started.pop(node)() if node in started else binding(node)
+        if node in following:
+            started[following[node]] = resources.soon(partial(binding, following[node]))
+        return kernel
+
+    return bind
+
+
+def is_small_layer(node: Node) -> bool:
+    """Whether its weights take so little memory that work on two such layers may overlap."""
+    return node.op.is_gemm and node.operands[1].type.elements <= _SMALL_WEIGHT
 
 
 def about_sample(name: str, failure: NpuccError) -> NpuccError:
