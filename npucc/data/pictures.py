@@ -168,11 +168,10 @@ def by_processor(image: Image.Image, processor: Any, example: Mapping[str, Any])
             f" {list(wanted.like.shape)}"
         )
         raise error(Code.BAD_INPUT, message, help="give a recipe with --preprocess")
-    others = {
-        name: torch.ones_like(example[name]) if name == "pixel_mask" else torch.as_tensor(each)
-        for name, each in made.items()
-        if name in example and name != "pixel_values"
-    }
+    others = {n: torch.as_tensor(made[n]) for n in made if n in example and n != "pixel_values"}
+    # The picture fills its frame. A processor that is told not to pad gives no mask at all.
+    if isinstance(mask := example.get("pixel_mask"), Tensor):
+        others["pixel_mask"] = torch.ones_like(mask)
     return Piece(others | wanted.filled(planes), frame=frame, copies=wanted.rows)
 
 

@@ -111,6 +111,25 @@ def test_a_detectors_boxes_are_in_the_pictures_pixels(npucc, photos):
     assert json.loads(f"[{corners}]") == pytest.approx([15, 10, 45, 30], abs=0.5)
 
 
+def test_a_detector_with_a_pixel_mask_runs_on_a_photo(npucc, photos):
+    stages = {"hidden_sizes": [8], "depths": [1], "out_features": ["stage1"]}
+    layers = {
+        f"{side}_{key}": 2 for side in ("encoder", "decoder") for key in ("layers", "ffn_dim")
+    }
+    backbone = {"backbone_config": hf.ResNetConfig(embedding_size=8, **stages)}
+    if hf.__version__.startswith("4."):
+        backbone |= {"use_timm_backbone": False, "use_pretrained_backbone": False, "backbone": None}
+    model = hf.DetrForObjectDetection(
+        hf.DetrConfig(d_model=16, num_queries=3, **layers, **backbone)
+    )
+    model.class_labels_classifier.bias.data[1] = 9
+    model.save_pretrained("model")
+    save_processor("DetrImageProcessor", size={"shortest_edge": 32, "longest_edge": 64})
+    done(npucc("compile", "model", "--quant", "none", "--shapes", "1x3x32x32", *GREEDY))
+    answers = done(npucc("run", "m.nxq", "--inputs", "photos/0.png")).splitlines()
+    assert sum(line.startswith("LABEL_1") for line in answers) == 3
+
+
 @pytest.mark.parametrize("shapes", [(), ("--shapes", "input_ids=3x8,attention_mask=3x8")])
 def test_a_tagger_labels_each_real_token(npucc, shapes):
     config = hf.BertConfig(**SMALL, vocab_size=16, num_labels=3)
