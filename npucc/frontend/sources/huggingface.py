@@ -67,7 +67,11 @@ class HuggingFaceSource(ModuleSource):
     def complete_shapes(self, shapes: Mapping[str, Shape]) -> Mapping[str, Shape]:
         """Give the tokens' companions, such as their mask, the tokens' new shape."""
         own = {n: t.shape for n, t in self.example.items() if isinstance(t, Tensor)}
-        named = {name or next(iter(own), ""): shape for name, shape in shapes.items()}
+
+        def first_like(shape: Shape) -> str:  # a processor may give a picture's mask first
+            return min(own, key=lambda name: len(own[name]) != len(shape), default="")
+
+        named = {name or first_like(shape): shape for name, shape in shapes.items()}
         leader = next((n for n in ("input_ids", "input_values") if n in named and n in own), "")
         companions = ("attention_mask", "token_type_ids", "position_ids") if leader else ()
         for name in companions:
