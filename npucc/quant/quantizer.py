@@ -111,6 +111,8 @@ class Quantizer:
 
     def smooth(self, coloring: Coloring) -> None:
         enough = max(affordable_calls(self._graph) // 4, _FEWEST_SMOOTHING_SAMPLES)
+        if any(settings.bits < 8 for settings in self.quant_plan.weights.values()):
+            enough = _MOST_SMOOTHING_SAMPLES  # so few codes magnify any error in the sizes
         numbers = self.split.fitted[: min(enough, _MOST_SMOOTHING_SAMPLES)]
         samples = [self.samples[n] for n in numbers]
         visits = (

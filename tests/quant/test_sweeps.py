@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn, randn
 
-from npucc.quant import float_binding
+from npucc.quant import float_binding, quantizer
 from npucc.quant.resources import open_resources
 from support import Net, compile_quantized
 
@@ -58,3 +58,14 @@ def test_the_first_jobs_failure_counts_though_it_comes_last(tmp_path):
 
     with pytest.raises(ValueError, match=r"^0$"):
         run()
+
+
+@pytest.mark.parametrize(("quant", "is_same"), [("w4a16", True), ("w8a8", False)])
+def test_a_large_model_is_smoothed_on_fewer_samples_only_at_8_bits(quant, is_same, monkeypatch):
+    model = Net(lambda m, x: m.fc(m.norm(x)), norm=nn.LayerNorm(64), fc=nn.Linear(64, 64))
+    data = [(randn(16, 64),) for _ in range(32)]
+    options = {"quant": quant, "calibration": data, "smoothquant": True, "smoothing_alpha": 0.5}
+    as_small = compile_quantized(model, *data[0], **options)
+    monkeypatch.setattr(quantizer, "affordable_calls", lambda graph: 1)
+    as_large = compile_quantized(model, *data[0], **options)
+    assert torch.equal(as_small(*data[0]), as_large(*data[0])) == is_same
